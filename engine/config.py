@@ -1,0 +1,233 @@
+"""A run's settings. Imports no torch, so a bad one is refused before anything loads."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from huggingface_hub.utils import validate_repo_id
+from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
+
+from engine.envs.contract import EnvOptions
+from engine.envs.registry import ENVIRONMENTS, make_environment
+from engine.errors import ConfigError
+from engine.settings import Settings, setting, suggest
+
+DEFAULT_STEPS = 100
+MAX_WEIGHT = 1e6
+
+
+class Sampling(Settings):
+    num_generations: int = setting(
+        8, "Samples a prompt", "The group: completions of one prompt that are compared.", ge=2, le=1024
+    )
+    max_completion_length: int = setting(
+        32, "Completion tokens", "A longer reply is cut off and counts as truncated.", ge=1, le=32_768
+    )
+    temperature: float = setting(1.0, "Temperature", "Higher explores more.", ge=0.01, le=10)
+    top_p: float = setting(1.0, "Top-p", "Sample from this much of the probability; 1 is all.", gt=0, le=1)
+    top_k: int = setting(0, "Top-k", "Sample from this many tokens; 0 is all.", ge=0)
+
+
+class WarmStart(Settings):
+    steps: int = setting(
+        0, "Warm-start steps", "Supervised steps on demonstrations before GRPO; 0 skips them.", ge=0, le=10**7
+    )
+    batch_size: int = setting(8, "Demonstrations a step", "Examples in each supervised step.", ge=1, le=4096)
+    learning_rate: float = setting(1e-3, "Warm-start rate", "The peak rate; it decays linearly.", gt=0, le=1)
+
+
+class Train(Settings):
+    max_steps: int | None = setting(
+        None, "GRPO steps", "A step samples a batch and updates once. Give this or epochs.", ge=1, le=10**7
+    )
+    epochs: float | None = setting(None, "Epochs", "Passes over the training problems.", gt=0, le=10**4)
+    prompts_per_step: int = setting(2, "Prompts a step", "Groups in each update.", ge=1, le=4096)
+    learning_rate: float = setting(5e-5, "Learning rate", "The optimiser's peak rate.", gt=0, le=1)
+    lr_scheduler_type: Literal["linear", "cosine", "constant_with_warmup"] = setting(
+        "linear", "Rate schedule", "How the rate falls after warm-up."
+    )
+    warmup_ratio: float = setting(
+        0.0, "Warm-up share", "The share of steps over which the rate rises.", ge=0, lt=1
+    )
+    optim: Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"] = setting(
+        "adamw_torch_fused", "Optimiser", "Fused AdamW is the same as AdamW, but faster."
+    )
+    weight_decay: float = setting(
+        0.0, "Weight decay", "Pulls the adapter's weights towards zero.", ge=0, le=1
+    )
+    max_grad_norm: float = setting(1.0, "Gradient clip", "A larger gradient is scaled down; 0 is off.", ge=0)
+    beta: float = setting(
+        0.04, "KL weight (β)", "Holds the model near its start; 0 is off, and faster.", ge=0
+    )
+    use_bias_correction_kl: bool = setting(
+        True, "Bias-corrected KL", "TRL's unbiased KL gradient. Off gives the plain k3 estimator."
+    )
+    entropy_coef: float = setting(
+        0.0, "Entropy bonus", "Keeps samples varied, so that groups have signal.", ge=0
+    )
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"] = setting(
+        "dapo", "Loss variant", "As in TRL. dapo weighs tokens equally, grpo completions."
+    )
+    scale_rewards: Literal["group", "batch", "none"] = setting(
+        "group", "Advantage scaling", "Whose deviation of rewards the advantages are divided by."
+    )
+    mask_truncated_completions: bool = setting(
+        False, "Ignore truncated replies", "Leave replies that were cut off out of the loss."
+    )
+    save_steps: int = setting(20, "Checkpoint every", "Steps between checkpoints. Stop saves one too.", ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_length(cls, table: Any) -> Any:
+        if isinstance(table, dict) and table.get("max_steps") is None and table.get("epochs") is None:
+            return {**table, "max_steps": DEFAULT_STEPS}
+        return table
+
+    @field_validator("epochs")
+    @classmethod
+    def _one_length(cls, epochs: float | None, info: ValidationInfo) -> float | None:
+        if epochs is not None and info.data.get("max_steps") is not None:
+            raise ValueError("give either epochs or max_steps, not both")
+        return epochs
+
+    def steps(self, train_size: int) -> int:
+        return self.max_steps or math.ceil((self.epochs or 0) * train_size / self.prompts_per_step)
+
+
+class Lora(Settings):
+    rank: int = setting(
+        8, "LoRA rank", "The adapter's size. A starting adapter keeps its own.", ge=1, le=1024
+    )
+    alpha: float = setting(16.0, "LoRA alpha", "The adapter's effect is scaled by alpha / rank.", gt=0)
+
+
+class Eval(Settings):
+    episodes: int = setting(
+        200, "Held-out problems", "Evaluated when training ends; 0 is off.", ge=0, le=100_000
+    )
+    mode: Literal["decisions", "episodes"] = setting(
+        "decisions", "Evaluate on", "One decision from a state of each held-out seed, or its whole episode."
+    )
+    greedy: bool = setting(
+        False, "Greedy decoding", "Take the likeliest token instead of sampling as in training."
+    )
+    split: Literal["test", "validation"] = setting(
+        "test", "Held-out split", "Tune settings on validation, and keep test for the final word."
+    )
+
+    @field_validator("episodes")
+    @classmethod
+    def _enough_for_an_interval(cls, episodes: int) -> int:
+        if episodes == 1:
+            raise ValueError("an interval needs at least 2 problems; 0 turns evaluation off")
+        return episodes
+
+
+class RunConfig(Settings):
+    model: str = setting(..., "Model", "A Hub id or a folder.")
+    adapter: str | None = setting(
+        None, "Start from adapter", "A PEFT adapter's Hub id or folder. Empty starts from the base model."
+    )
+    seed: int = setting(0, "Seed", "Fixes the adapter's start, the prompts and the samples.", ge=0, lt=2**32)
+    device: Literal["auto", "cpu", "cuda", "mps"] = setting(
+        "auto", "Device", "Auto takes an NVIDIA GPU if there is one, otherwise the CPU."
+    )
+    precision: Literal["auto", "bf16", "fp32"] = setting(
+        "auto", "Precision", "Of the frozen weights. Auto takes bf16 where the hardware is fast at it."
+    )
+    env: SerializeAsAny[EnvOptions]
+    rewards: dict[str, float] = Field(default_factory=dict, validate_default=True)
+    sampling: Sampling = Sampling()
+    warm_start: WarmStart = WarmStart()
+    train: Train = Train()
+    lora: Lora = Lora()
+    eval: Eval = Eval()
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _typed_options(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        name = str(table.get("name", ""))
+        if name not in ENVIRONMENTS:
+            raise _KeyedError("name", f"no environment is called {name!r}. {suggest(name, ENVIRONMENTS)}")
+        return ENVIRONMENTS[name].Options.model_validate(table)
+
+    @field_validator("rewards")
+    @classmethod
+    def _every_layer_weighted(cls, given: dict[str, float], info: ValidationInfo) -> dict[str, float]:
+        if "env" not in info.data:
+            return given
+        defaults = {name: layer.weight for name, layer in make_environment(info.data["env"]).layers.items()}
+        for name, weight in given.items():
+            if name not in defaults:
+                raise _KeyedError(name, f"unknown layer. {suggest(name, defaults)}")
+            if abs(weight) > MAX_WEIGHT:
+                raise _KeyedError(name, f"a weight must be within ±{MAX_WEIGHT:,.0f}")
+        weights = defaults | given
+        if not any(weights.values()):
+            raise _KeyedError(next(iter(weights)), "every weight is 0, so there is nothing to learn from")
+        return weights
+
+
+class _KeyedError(ValueError):
+    """Blames one key inside the table that is being checked."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def parse_config(tables: Mapping[str, Any]) -> RunConfig:
+    try:
+        return RunConfig.model_validate(tables)
+    except ValidationError as error:
+        raise ConfigError(dict(_explain(detail, tables) for detail in error.errors())) from None
+
+
+def _explain(detail: Mapping[str, Any], tables: Mapping[str, Any]) -> tuple[str, str]:
+    key = ".".join(map(str, detail["loc"]))
+    cause = detail.get("ctx", {}).get("error")
+    if isinstance(cause, _KeyedError):
+        return f"{key}.{cause.key}", str(cause)
+    if detail["type"] == "extra_forbidden":
+        return key, f"unknown setting. {_nearest_key(key, tables)}"
+    if detail["type"] == "missing" or detail["input"] is None:
+        return key, "needs a value"
+    return key, str(cause or f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r}")
+
+
+def _nearest_key(key: str, tables: Mapping[str, Any]) -> str:
+    known = list(RunConfig.model_fields)
+    for section, field in RunConfig.model_fields.items():
+        if isinstance(field.default, Settings):
+            known += [f"{section}.{name}" for name in type(field.default).model_fields]
+    if key.startswith("env."):
+        known += [f"env.{name}" for name in ENVIRONMENTS[tables["env"]["name"]].Options.model_fields]
+    in_another_table = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    return f"Did you mean {' or '.join(in_another_table)}?" if in_another_table else suggest(key, known)
+
+
+def check_sources(config: RunConfig) -> None:
+    """Refuse a model or adapter that cannot exist. Apart from parsing: a stored run outlives its folders."""
+    sources = {"model": (config.model, "config.json"), "adapter": (config.adapter, "adapter_config.json")}
+    problems = {
+        key: problem
+        for key, (source, marker) in sources.items()
+        if source is not None and (problem := _source_problem(source, marker))
+    }
+    if problems:
+        raise ConfigError(problems)
+
+
+def _source_problem(source: str, marker: str) -> str | None:
+    if Path(source).is_absolute():
+        if not Path(source).is_dir():
+            return f"there is no folder {source}"
+        return None if (Path(source) / marker).is_file() else f"the folder {source} has no {marker}"
+    try:
+        validate_repo_id(source)
+    except ValueError:
+        return f"{source!r} is neither a folder nor a Hub id like owner/name"
+    return None

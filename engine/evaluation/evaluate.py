@@ -1,0 +1,70 @@
+"""The paired evaluation: base, start, trained and the scripted policies on the same held-out problems."""
+
+from collections.abc import Callable
+
+from engine.config import RunConfig
+from engine.evaluation.held_out import HeldOut, Trial
+from engine.evaluation.result import Evaluation, result_file
+from engine.evaluation.statistics import Interval, paired_interval
+from engine.models.adapters import with_adapter
+from engine.models.decoding import Decoding
+from engine.models.policy import Policy
+from engine.rollouts.model_actor import model_actor
+from engine.runs.files import write_text
+from engine.runs.run import Run
+
+PASSES = 4  # base, start, trained, and trained once more with greedy decoding
+
+
+def evaluate(
+    run: Run, config: RunConfig, base: Policy, on_progress: Callable[[int, int], None]
+) -> Evaluation:
+    """Evaluate the run's latest checkpoint with `config`'s settings, and keep the result in its folder."""
+    on_progress(0, PASSES)
+    step, checkpoint = run.latest_checkpoint()
+    held_out = HeldOut(config)
+    decoding = Decoding.of(config.sampling, config.eval.greedy)
+    trained = with_adapter(base, checkpoint)
+
+    trials = {"base": held_out.trial(model_actor(base, decoding))}
+    on_progress(1, PASSES)
+    if config.adapter or config.warm_start.steps:
+        trials["start"] = held_out.trial(model_actor(with_adapter(base, run.start_adapter), decoding))
+    else:
+        trials["start"] = trials["base"]
+    on_progress(2, PASSES)
+    trials["trained"] = held_out.trial(model_actor(trained, decoding))
+    on_progress(3, PASSES)
+    greedy = model_actor(trained, Decoding.of(config.sampling, greedy=True))
+    prompt_use = paired_interval(*held_out.totals_with_own_and_swapped_prompts(greedy))
+    trials |= held_out.baselines()
+
+    evaluation = Evaluation(
+        step=step,
+        settings=config.eval,
+        policies={name: trial.score for name, trial in trials.items()},
+        trained_vs={
+            name: paired_interval(trials["trained"].totals, trial.totals)
+            for name, trial in trials.items()
+            if name != "trained"
+        },
+        start_vs_base=paired_interval(trials["start"].totals, trials["base"].totals),
+        trained_vs_start_by_layer=_layer_gains(trials["trained"], trials["start"]),
+        prompt_use=prompt_use,
+    )
+    write_text(result_file(run, config, step), evaluation.model_dump_json(indent=2))
+    on_progress(PASSES, PASSES)
+    return evaluation
+
+
+def _layer_gains(after: Trial, before: Trial) -> dict[str, Interval]:
+    gains = {}
+    for name, scores in after.layers.items():
+        pairs = [
+            (a, b)
+            for a, b in zip(scores, before.layers[name], strict=True)
+            if a is not None and b is not None
+        ]
+        if len(pairs) > 1:
+            gains[name] = paired_interval(*zip(*pairs, strict=True))
+    return gains

@@ -1,0 +1,84 @@
+"""Running any policy on the held-out problems, and the scripted baselines."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from engine.config import RunConfig
+from engine.envs.contract import Problem, Reply
+from engine.envs.registry import make_environment
+from engine.errors import InputError
+from engine.rollouts.collector import Actor, Rollout, collect
+from engine.rollouts.scripted import fixed_actor, scripted_actor
+
+SAMPLING_SEED = 0  # the same for every policy and run, so that comparisons are paired
+
+
+class PolicyScore(BaseModel):
+    mean: float
+    layers: dict[str, float | None]
+    figures: dict[str, float]
+    reply: str | None = None  # the constant policy's
+
+
+class Trial(NamedTuple):
+    """A policy's result on each problem."""
+
+    totals: list[float]
+    layers: dict[str, list[float | None]]
+    score: PolicyScore
+
+
+class HeldOut:
+    def __init__(self, config: RunConfig) -> None:
+        if not config.eval.episodes:
+            raise InputError(
+                "eval.episodes: is 0, so there are no held-out problems. Add --set eval.episodes=200."
+            )
+        self.env = make_environment(config.env)
+        self.weights = config.rewards
+        self.states = [self.env.problem(config.eval.split, index) for index in range(config.eval.episodes)]
+        self.whole_episodes = config.eval.mode == "episodes"
+        self.problems = [Problem(state.seed) for state in self.states] if self.whole_episodes else self.states
+
+    def trial(self, actor: Actor) -> Trial:
+        rollouts = self._roll_out(actor, self.problems, None if self.whole_episodes else 1)
+        totals = [rollout.total(self.weights) for rollout in rollouts]
+        scores = [rollout.layers for rollout in rollouts]
+        layers = {name: [each.get(name) for each in scores] for name in self.weights}
+        figures = self.env.figures([turn.outcome for rollout in rollouts for turn in rollout.turns])
+        means = {name: _mean_where_given(values) for name, values in layers.items()}
+        return Trial(totals, layers, PolicyScore(mean=fmean(totals), layers=means, figures=dict(figures)))
+
+    def baselines(self) -> dict[str, Trial]:
+        trials = {
+            name: self.trial(scripted_actor(policy)) for name, policy in self.env.scripted_policies().items()
+        }
+        # Chosen in hindsight on these very problems, which makes it the hardest fixed reply to beat.
+        constants = {
+            text: self.trial(fixed_actor(Reply(text))) for text in self.env.constant_replies(self.problems)
+        }
+        if not constants:
+            return trials
+        best = max(constants, key=lambda text: constants[text].score.mean)
+        constants[best].score.reply = best
+        return {"constant": constants[best]} | trials
+
+    def totals_with_own_and_swapped_prompts(self, greedy: Actor) -> tuple[list[float], list[float]]:
+        """One decision in each state, then the same with each state shown its neighbour's prompt."""
+        own = self._roll_out(greedy, self.states, 1)
+        responses = [rollout.turns[0].response for rollout in own]
+        # A greedy reply depends on the prompt alone, so moving the replies moves the prompts.
+        swapped = self._roll_out(lambda _: responses[1:] + responses[:1], self.states, 1)
+        return [each.total(self.weights) for each in own], [each.total(self.weights) for each in swapped]
+
+    def _roll_out(self, actor: Actor, problems: Sequence[Problem], horizon: int | None) -> list[Rollout]:
+        groups = collect(self.env, problems, actor, seed=SAMPLING_SEED, horizon=horizon)
+        return [group.rollouts[0] for group in groups]
+
+
+def _mean_where_given(values: list[float | None]) -> float | None:
+    given = [value for value in values if value is not None]
+    return fmean(given) if given else None

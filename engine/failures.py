@@ -1,0 +1,68 @@
+"""From an exception to its cause and a remedy, in a person's words."""
+
+import errno
+from collections.abc import Iterator
+
+import httpx
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
+
+from engine.errors import InputError
+from engine.runs.status import Failure
+
+SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
+
+
+def explain(error: BaseException) -> Failure:
+    if isinstance(error, InputError):
+        return Failure(cause=str(error), remedy="Correct that and try again.")
+    # Libraries wrap each other's errors, and the innermost is the most telling.
+    for link in reversed(list(_chain(error))):
+        if known := _recognise(link):
+            return known
+    return Failure(cause=f"{type(error).__name__}: {error}", remedy="The log has the traceback.")
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _recognise(error: BaseException) -> Failure | None:
+    text = str(error).lower()
+    if isinstance(error, GatedRepoError):
+        return Failure(
+            cause="The model is gated.", remedy=f"Accept its terms on its Hub page, and {SIGN_IN}."
+        )
+    if isinstance(error, HfHubHTTPError):
+        status, path = error.response.status_code, error.response.url.path
+        if isinstance(error, RepositoryNotFoundError) or status in (401, 403, 404):
+            return Failure(
+                cause=f"The Hub has no such model or adapter, or will not show it to you ({status} for {path}).",
+                remedy=f"Check the spelling of its id. If it is private, {SIGN_IN}.",
+            )
+        return Failure(cause=f"The Hub answered with error {status}.", remedy="Wait a while and try again.")
+    if isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled | httpx.TransportError):
+        return Failure(
+            cause="The Hub cannot be reached, and the model is not in the cache.",
+            remedy="Check the connection and try again, or give a folder that holds the model.",
+        )
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return Failure(
+            cause="Memory ran out.",
+            remedy="Close other programs and resume, or start a run with fewer samples a prompt, fewer "
+            "completion tokens or a smaller model.",
+        )
+    if getattr(error, "errno", None) == errno.ENOSPC or "no space left" in text:
+        return Failure(
+            cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole."
+        )
+    if isinstance(error, FloatingPointError):
+        return Failure(cause=f"Training diverged: {error}.", remedy="Start a run with a lower learning rate.")
+    return None

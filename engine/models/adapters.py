@@ -1,0 +1,114 @@
+"""PEFT adapters on a base model.
+
+Each adapter gets its own copy of the model's modules over the same weight tensors. Nothing is
+toggled or merged, so the base cannot change and any number of policies can run at once.
+"""
+
+from copy import deepcopy
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+from peft.tuners import lora
+from torch import Tensor
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+from engine.config import Lora
+from engine.errors import InputError
+from engine.models.policy import Policy
+
+ADAPTER = "default"
+INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def with_new_adapter(base: Policy, settings: Lora, seed: int) -> Policy:
+    torch.manual_seed(seed)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        target_modules="all-linear",
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.model.modules()),
+    )
+    return _adapted(base, config)
+
+
+def with_adapter(base: Policy, source: str | Path, trainable: bool = False) -> Policy:
+    """`source` is a folder or a Hub id. An adapter that does not fit is refused, never half loaded."""
+    config = PeftConfig.from_pretrained(str(source))
+    if reason := _why_unusable(config):
+        raise InputError(f"adapter: {source} cannot be used, as {reason}.")
+    made_for = config.base_model_name_or_path
+    config.inference_mode = not trainable
+    config.revision = None
+    if isinstance(config, LoraConfig):
+        config.lora_dropout = 0.0
+    weights = load_peft_weights(str(source), device="cpu")
+    try:
+        policy = _adapted(base, config)
+        _check_fit(weights, get_peft_model_state_dict(policy.model, save_embedding_layers=False))
+    except ValueError as error:
+        raise InputError(
+            f"adapter: {source}, made for {made_for}, does not fit {base.model.name_or_path}: {error}"
+        ) from None
+    set_peft_model_state_dict(policy.model, weights)
+    return policy
+
+
+def save_adapter(model: PeftModel, folder: Path) -> None:
+    # Only the trained adapter: with TRL's reference copy beside it, a resume would load that instead.
+    model.save_pretrained(str(folder), selected_adapters=[ADAPTER], save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)
+
+
+def _why_unusable(config: PeftConfig) -> str | None:
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        return "it acts on the prompt's tokens and not only on the model's layers"
+    if getattr(config, "bias", "none") != "none":
+        return "it trains the base model's own biases"
+    if getattr(config, "init_lora_weights", True) not in INITS_THAT_KEEP_THE_BASE:
+        return f"{config.init_lora_weights} rewrites the base weights; save it as plain LoRA with PEFT first"
+    return None
+
+
+def _check_fit(given: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    if unknown := sorted(given.keys() - expected.keys()):
+        raise ValueError(f"{len(unknown)} of its weights have no place there, such as {unknown[0]}")
+    for name, tensor in expected.items():
+        if name not in given:
+            raise ValueError(f"it lacks {name}")
+        if given[name].shape != tensor.shape:
+            raise ValueError(f"{name} has shape {list(given[name].shape)}, not {list(tensor.shape)}")
+
+
+def _adapted(base: Policy, config: PeftConfig) -> Policy:
+    shared = {id(tensor): tensor for tensor in chain(base.model.parameters(), base.model.buffers())}
+    config.base_model_name_or_path = base.model.name_or_path
+    model = get_peft_model(deepcopy(base.model, shared), config).eval()
+    for module in model.modules():
+        if type(module) is lora.Linear and not module.lora_variant and not module.lora_bias[ADAPTER]:
+            module.__class__ = _LeanLoraLinear
+    return replace(base, model=model)
+
+
+class _LeanLoraLinear(lora.Linear):
+    """Plain LoRA in two kernels. It casts the small fp32 weights, where PEFT casts the activations."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        (name,) = self.active_adapters
+        output = self.base_layer(x)
+        down, up = self.lora_A[name].weight.to(x.dtype), self.lora_B[name].weight.to(x.dtype)
+        update = linear(x, down).flatten(0, -2)
+        return torch.addmm(output.flatten(0, -2), update, up.T, alpha=self.scaling[name]).view_as(output)

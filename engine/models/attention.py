@@ -1,0 +1,66 @@
+"""The fast path's way into a transformers model: the model's own layers, with our attention between them."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+
+IMPLEMENTATION = "shared_prefix"
+# Plain causal attention and a plain output head. A test compares each with the libraries' own path.
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "gpt2", "mistral", "smollm3", "olmo2")
+
+_sdpa = AttentionInterface()["sdpa"]
+
+
+class Layout(Protocol):
+    """Says which keys each packed token attends to."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """query [kv heads, tokens, queries a kv head, dim], key and value [kv heads, tokens, dim].
+
+        Returns query's shape.
+        """
+
+
+def why_not_fast(config: PreTrainedConfig) -> str | None:
+    if config.model_type not in MODEL_TYPES:
+        return f"the {config.model_type} architecture is not among those checked against the plain path"
+    layer_types = getattr(config, "layer_types", None)
+    if set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None):
+        return "the model attends through a sliding window"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "the model's position encoding changes with the batch's length"
+    return None
+
+
+def run_backbone(model: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    """Final hidden states [tokens, hidden] of packed tokens."""
+    return model.base_model(
+        input_ids=tokens[None],
+        position_ids=positions[None],
+        attention_mask=torch.empty(1, 1, 0, 0),  # given a 4-D mask, transformers builds none of its own
+        use_cache=False,
+        packed_layout=layout,
+    ).last_hidden_state[0]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    packed_layout: Layout | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if packed_layout is None:
+        return _sdpa(module, query, key, value, mask, **kwargs)
+    _, heads, tokens, dim = query.shape
+    grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
+    output = packed_layout.attend(module.layer_idx, grouped, key[0], value[0], kwargs["scaling"])
+    return output.transpose(0, 1).reshape(1, tokens, heads, dim), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])

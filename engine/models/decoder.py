@@ -1,0 +1,128 @@
+"""The shared-prefix decoder: one token at a time, with each prompt's keys and values kept once.
+
+A row attends to three stores: the trunk that all prompts share, its own prompt's stem, and the
+tokens that it has sampled. The rows of one prompt hit its stem in a single product.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from engine.models.attention import run_backbone
+from engine.models.prefix_tree import build_tree, shared_length
+from engine.models.tree_attention import tree_forward
+
+GROWTH = 64  # sampled tokens that are allocated at a time
+
+
+class _Stores(NamedTuple):
+    """One layer's keys, or its values."""
+
+    trunk: Tensor  # [kv heads, trunk tokens, dim]
+    stems: Tensor  # [kv heads, prompts, stem tokens, dim]
+    sampled: Tensor  # [kv heads, rows, capacity, dim]
+
+
+class SharedPrefixDecoder:
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> None:
+        self.model = model
+        device = model.device
+        # bf16 products with a handful of queries are several times slower than fp32 on a CPU.
+        self.dtype = torch.float32 if device.type == "cpu" else model.dtype
+
+        numbers: dict[tuple[int, ...], int] = {}
+        row_prompts = [numbers.setdefault(tuple(prompt), len(numbers)) for prompt in prompts]
+        tree = build_tree(list(numbers))
+        trunk = min(shared_length(tree.paths[0], path) for path in tree.paths)
+        stem_nodes = np.full((len(numbers), max(map(len, tree.paths)) - trunk), -1)
+        for stem, path in zip(stem_nodes, tree.paths, strict=True):
+            stem[: len(path) - trunk] = path[trunk:]
+        stems = torch.from_numpy(stem_nodes).to(device)
+
+        self.keys: list[_Stores] = []
+        self.values: list[_Stores] = []
+
+        def keep(key: Tensor, value: Tensor) -> None:
+            for layers, tensor in ((self.keys, key.to(self.dtype)), (self.values, value.to(self.dtype))):
+                nothing_yet = tensor.new_empty(tensor.shape[0], len(prompts), 0, tensor.shape[2])
+                layers.append(_Stores(tensor[:, :trunk].clone(), tensor[:, stems], nothing_yet))
+
+        hidden = tree_forward(model, tree, keep)
+        self.hidden = hidden[[int(tree.paths[prompt][-1]) for prompt in row_prompts]]
+        self.positions = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        self.stem_bias = torch.where(stems >= 0, 0.0, -torch.inf).to(self.dtype)[:, None]
+        self.length = 0
+        self._seat_rows(row_prompts)
+
+    def logits(self) -> Tensor:
+        return self.model.get_output_embeddings()(self.hidden)
+
+    def advance(self, tokens: Tensor) -> None:
+        if self.length == self.keys[0].sampled.shape[2]:
+            self._rebuild_sampled(slice(None), self.length + max(GROWTH, self.length // 2))
+        self.hidden = run_backbone(self.model, tokens, self.positions + self.length, self)
+        self.length += 1
+
+    def keep_rows(self, rows: list[int]) -> None:
+        self.positions = self.positions[rows]
+        self._rebuild_sampled(rows, self.keys[0].sampled.shape[2])
+        self._seat_rows([self.row_prompts[row] for row in rows])
+
+    def _rebuild_sampled(self, rows: list[int] | slice, capacity: int) -> None:
+        for layers in (self.keys, self.values):
+            for layer, stores in enumerate(layers):
+                kept = stores.sampled[:, rows, : self.length]
+                sampled = kept.new_empty(*kept.shape[:2], capacity, kept.shape[3])
+                sampled[:, :, : self.length] = kept
+                layers[layer] = stores._replace(sampled=sampled)
+
+    def _seat_rows(self, row_prompts: list[int]) -> None:
+        """Give each row a seat in a grid of prompts by rows a prompt."""
+        self.row_prompts = row_prompts
+        width = max(Counter(row_prompts).values())
+        taken: Counter[int] = Counter()
+        seats = []
+        for prompt in row_prompts:
+            seats.append(prompt * width + taken[prompt])
+            taken[prompt] += 1
+        occupants = [0] * (len(self.stem_bias) * width)  # an empty seat repeats row 0, and is never read
+        for row, seat in enumerate(seats):
+            occupants[seat] = row
+        self.seats, self.occupants = (
+            torch.tensor(index, device=self.model.device) for index in (seats, occupants)
+        )
+
+    def _per_prompt_product(self, rows: Tensor, stems: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[kv heads, rows, queries, n] times each row's own [n, m] of `stems`."""
+        heads, _, queries, width = rows.shape
+        seats, prompts = len(self.occupants), stems.shape[1]
+        product = (
+            rows.index_select(1, self.occupants).view(heads, prompts, seats // prompts * queries, width)
+            @ stems
+        )
+        if bias is not None:
+            product += bias
+        return product.view(heads, seats, queries, stems.shape[3]).index_select(1, self.seats)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys, values, length = self.keys[layer], self.values[layer], self.length + 1
+        keys.sampled[:, :, self.length] = key
+        values.sampled[:, :, self.length] = value
+        scaled = query.to(self.dtype).contiguous() * scale
+        rows = scaled.shape[1:3]
+        scores = [
+            (scaled.flatten(1, 2) @ keys.trunk.mT).unflatten(1, rows),
+            self._per_prompt_product(scaled, keys.stems.mT, self.stem_bias),
+            scaled @ keys.sampled[:, :, :length].mT,
+        ]
+        weights = torch.cat(scores, dim=3).softmax(dim=3)
+        on_trunk, on_stem, on_sampled = weights.split([part.shape[3] for part in scores], dim=3)
+        output = on_sampled @ values.sampled[:, :, :length]
+        output += (on_trunk.flatten(1, 2) @ values.trunk).unflatten(1, rows)
+        output += self._per_prompt_product(on_stem, values.stems)
+        return output.to(query.dtype)

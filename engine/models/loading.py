@@ -1,0 +1,35 @@
+"""Loading a base model from a folder or the Hub."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from engine.models.attention import IMPLEMENTATION, why_not_fast
+from engine.models.devices import choose_device, choose_dtype
+from engine.models.encoding import Encoder
+from engine.models.policy import Policy
+
+
+def load_base(name: str, device: str = "auto", precision: str = "auto") -> Policy:
+    """The frozen model, with dropout off and none of its checkpoint's sampling settings."""
+    target = choose_device(device)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    for key, value in config.to_dict().items():
+        if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
+            setattr(config, key, 0.0)
+    plain_reason = why_not_fast(config)
+    model = AutoModelForCausalLM.from_pretrained(
+        name,
+        config=config,
+        dtype=choose_dtype(precision, target),
+        attn_implementation=None if plain_reason else IMPLEMENTATION,
+        trust_remote_code=False,
+    )
+    model.requires_grad_(False).to(target)
+
+    declared = (model.generation_config.eos_token_id, getattr(config, "eos_token_id", None))
+    stop_ids = [
+        token for ids in declared if ids is not None for token in torch.tensor(ids).flatten().tolist()
+    ]
+    encoder = Encoder(AutoTokenizer.from_pretrained(name, trust_remote_code=False), stop_ids)
+    model.generation_config = GenerationConfig(eos_token_id=sorted(encoder.stop_ids))
+    return Policy(model, encoder, plain_reason)

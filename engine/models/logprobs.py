@@ -1,0 +1,99 @@
+"""Log-probabilities and entropies of completions, for the loss, the reference and the warm start."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from engine.models.policy import Policy
+from engine.models.prefix_tree import Ints, build_tree
+from engine.models.tree_attention import tree_forward
+
+CPU_CHUNK_LOGITS = 2**22
+GPU_CHUNK_LOGITS = 2**27
+Rows = Sequence[Sequence[int]]
+Head = Callable[[Tensor], Tensor]
+
+
+def completion_logprobs(
+    policy: Policy, prompts: Rows, completions: Rows, temperature: float = 1.0, entropy_grad: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Log-probs and entropies, each [rows, longest completion], with zeros after a completion's end."""
+    # Nothing is predicted from a row's last token, so the model never sees it.
+    rows = [[*prompt, *completion[:-1]] for prompt, completion in zip(prompts, completions, strict=True)]
+    forward = _forward_shared if policy.fast else _forward_plain
+    states, places, head = forward(policy, rows, [len(completion) for completion in completions])
+    targets = np.concatenate([np.asarray(completion, dtype=np.int64) for completion in completions])
+    flat = _score_in_chunks(policy, states, head, np.concatenate(places), targets, temperature, entropy_grad)
+    lengths = [len(completion) for completion in completions]
+    logprobs, entropies = (pad_sequence(list(values.split(lengths)), batch_first=True) for values in flat)
+    return logprobs, entropies
+
+
+def _forward_shared(policy: Policy, rows: Rows, lengths: list[int]) -> tuple[Tensor, list[Ints], Head]:
+    """States, the places among them of each row's last `length` tokens, and what makes them logits."""
+    tree = build_tree(rows)
+    places = [path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)]
+    return tree_forward(policy.transformer, tree), places, policy.transformer.get_output_embeddings()
+
+
+def _forward_plain(policy: Policy, rows: Rows, lengths: list[int]) -> tuple[Tensor, list[Ints], Head]:
+    # Padding on the right leaves every real token's position and context as they are alone.
+    batch = policy.encoder.tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt")
+    width = max(map(len, rows))
+    needed = width - min(len(row) - length for row, length in zip(rows, lengths, strict=True))
+    can_skip = "logits_to_keep" in inspect.signature(policy.transformer.forward).parameters
+    options = {"logits_to_keep": needed} if can_skip else {}
+    logits = policy.model(**batch.to(policy.device), use_cache=False, **options).logits
+    kept = logits.shape[1]
+    places = [
+        number * kept + np.arange(len(row) - length, len(row)) - (width - kept)
+        for number, (row, length) in enumerate(zip(rows, lengths, strict=True))
+    ]
+    return logits.flatten(0, 1), places, torch.nn.Identity()
+
+
+def _score_in_chunks(
+    policy: Policy,
+    states: Tensor,
+    head: Head,
+    places: Ints,
+    targets: Ints,
+    temperature: float,
+    entropy_grad: bool,
+) -> tuple[Tensor, Tensor]:
+    """Each distinct place goes through the head once, and only one chunk's logits exist at a time."""
+
+    def score(chunk: Tensor, chunk_places: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = (head(chunk).float() / temperature).log_softmax(dim=1)
+        with nullcontext() if entropy_grad else torch.no_grad():
+            entropies = -torch.linalg.vecdot(logprobs.exp(), logprobs)
+        return logprobs[chunk_places, chunk_targets], entropies[chunk_places]
+
+    def on_device(array: Ints) -> Tensor:
+        return torch.from_numpy(array).to(states.device)
+
+    budget = CPU_CHUNK_LOGITS if states.device.type == "cpu" else GPU_CHUNK_LOGITS
+    size = max(1, budget // policy.transformer.config.get_text_config().vocab_size)
+    distinct, numbers = np.unique(places, return_inverse=True)
+    order = np.argsort(numbers, kind="stable")
+    by_chunk = np.split(order, np.searchsorted(numbers[order], np.arange(size, len(distinct), size)))
+    results = [
+        checkpoint(
+            score,
+            chunk,
+            on_device(numbers[tokens] % size),
+            on_device(targets[tokens]),
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
+        for chunk, tokens in zip(states[on_device(distinct)].split(size), by_chunk, strict=True)
+    ]
+    restore = on_device(np.argsort(order))
+    logprobs, entropies = (torch.cat(parts)[restore] for parts in zip(*results, strict=True))
+    return logprobs, entropies

@@ -1,0 +1,33 @@
+"""A loaded model, with or without an adapter, and what is needed to sample from it."""
+
+from dataclasses import dataclass
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from engine.models.encoding import Encoder
+
+
+@dataclass(frozen=True)
+class Policy:
+    model: PreTrainedModel | PeftModel
+    encoder: Encoder
+    plain_reason: str | None  # why the fast path cannot serve this model exactly, if it cannot
+
+    @property
+    def fast(self) -> bool:
+        return self.plain_reason is None
+
+    @property
+    def transformer(self) -> PreTrainedModel:
+        """The model beneath PEFT's wrapper, with the adapter's layers still in it."""
+        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.transformer.device
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.transformer.config.get_text_config(), "max_position_embeddings", None)

@@ -1,0 +1,136 @@
+"""Sampling completions. Each row has its own seed, so its luck does not depend on the rest of the batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from random import Random
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
+
+from engine.errors import InputError
+from engine.models.decoder import SharedPrefixDecoder
+from engine.models.decoding import Decoding
+from engine.models.policy import Policy
+
+MAX_ROWS = 256
+CPU_BATCH_TOKENS = 8_192
+GPU_BATCH_TOKENS = 65_536
+Listener = Callable[[list[list[int]]], None]
+
+
+@torch.no_grad()
+def sample(
+    policy: Policy,
+    prompts: Sequence[Sequence[int]],
+    seeds: Sequence[int],
+    decoding: Decoding,
+    on_token: Listener | None = None,
+) -> list[list[int]]:
+    """A completion for each prompt, with its end token if it reached one. `on_token` sees them grow."""
+    longest = max(map(len, prompts))
+    if policy.context_length and longest + decoding.max_new_tokens > policy.context_length:
+        raise InputError(
+            f"A prompt of {longest} tokens and a reply of up to {decoding.max_new_tokens} do not fit the model's "
+            f"context of {policy.context_length}. Shorten the prompt or lower sampling.max_completion_length."
+        )
+    draws = _Draws(policy, seeds, decoding, on_token)
+    decode = _decode_shared if policy.fast else _decode_plain
+    budget = CPU_BATCH_TOKENS if policy.device.type == "cpu" else GPU_BATCH_TOKENS
+    for rows in _batches(prompts, decoding.max_new_tokens, budget):
+        decode(policy, [prompts[row] for row in rows], rows, draws)
+    return draws.completions
+
+
+def _batches(prompts: Sequence[Sequence[int]], new_tokens: int, budget: int) -> Iterator[list[int]]:
+    """Row numbers, in batches of bounded memory that keep a prompt's rows together."""
+    batch: list[int] = []
+    tokens = 0
+    for prompt, numbered in groupby(enumerate(prompts), key=lambda pair: pair[1]):
+        rows = [row for row, _ in numbered]
+        cost = len(prompt) + len(rows) * new_tokens
+        if batch and (tokens + cost > budget or len(batch) + len(rows) > MAX_ROWS):
+            yield batch
+            batch, tokens = [], 0
+        batch += rows
+        tokens += cost
+    yield batch
+
+
+class _Draws:
+    """Turns logits into each row's next token, and keeps the completions."""
+
+    def __init__(
+        self, policy: Policy, seeds: Sequence[int], decoding: Decoding, on_token: Listener | None
+    ) -> None:
+        self.stop_ids = policy.encoder.stop_ids
+        self.decoding = decoding
+        self.on_token = on_token
+        self.randoms = [Random(seed) for seed in seeds]
+        self.completions: list[list[int]] = [[] for _ in seeds]
+
+    def is_open(self, row: int) -> bool:
+        tokens = self.completions[row]
+        return not tokens or (tokens[-1] not in self.stop_ids and len(tokens) < self.decoding.max_new_tokens)
+
+    def draw(self, logits: Tensor, rows: list[int]) -> Tensor:
+        tokens = choose(logits, [self.randoms[row].random() for row in rows], self.decoding)
+        for row, token in zip(rows, tokens.tolist(), strict=True):
+            if self.is_open(row):
+                self.completions[row].append(token)
+        if self.on_token:
+            self.on_token(self.completions)
+        return tokens
+
+
+def choose(logits: Tensor, uniforms: list[float], decoding: Decoding) -> Tensor:
+    """Inverse-CDF sampling: one uniform number in [0, 1) for each row of logits."""
+    if decoding.temperature == 0:
+        return logits.argmax(dim=1)
+    scores = logits.float() / decoding.temperature
+    if decoding.top_k:
+        scores = TopKLogitsWarper(decoding.top_k)(None, scores)
+    if decoding.top_p < 1:
+        scores = TopPLogitsWarper(decoding.top_p)(None, scores)
+    cumulative = scores.softmax(dim=1).cumsum_(dim=1)
+    totals = cumulative[:, -1:]
+    if not totals.isfinite().all():
+        raise FloatingPointError("the model's output is not a number")
+    # In (0, total], so the first token to reach it has some probability.
+    targets = totals * torch.tensor([[1 - uniform] for uniform in uniforms], device=logits.device)
+    return torch.searchsorted(cumulative, targets)[:, 0]
+
+
+def _decode_shared(policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws) -> None:
+    decoder = SharedPrefixDecoder(policy.transformer, prompts)
+    while True:
+        tokens = draws.draw(decoder.logits(), rows)
+        still_open = [place for place, row in enumerate(rows) if draws.is_open(row)]
+        if not still_open:
+            return
+        if len(still_open) < len(rows):
+            decoder.keep_rows(still_open)
+            rows, tokens = [rows[place] for place in still_open], tokens[still_open]
+        decoder.advance(tokens)
+
+
+def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws) -> None:
+    def force_our_draw(input_ids: Tensor, logits: Tensor) -> Tensor:
+        return torch.full_like(logits, -torch.inf).scatter_(1, draws.draw(logits, rows)[:, None], 0.0)
+
+    tokenizer = policy.encoder.tokenizer
+    batch = tokenizer.pad(
+        {"input_ids": [list(ids) for ids in prompts]}, padding_side="left", return_tensors="pt"
+    )
+    settings = GenerationConfig(
+        max_new_tokens=draws.decoding.max_new_tokens,
+        eos_token_id=sorted(draws.stop_ids),
+        pad_token_id=tokenizer.pad_token_id,
+        disable_compile=True,
+    )
+    was_training = policy.model.training
+    policy.model.eval()  # gradient checkpointing turns the cache off in training mode
+    policy.model.generate(
+        **batch.to(policy.device), generation_config=settings, logits_processor=[force_our_draw]
+    )
+    policy.model.train(was_training)

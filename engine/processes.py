@@ -1,0 +1,35 @@
+"""Starting the engine's child processes, and ending them with their parent."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+CHILD_ENVIRONMENT = {
+    # By default glibc hands each large tensor's pages back to the system, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONUTF8": "1",
+}
+
+
+def start_module(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
+    """Run `python -m module`. The child's stdin is a pipe that closes when this process ends, however it does."""
+    search_path = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],  # -P: a user's own engine.py must not shadow ours
+        env=CHILD_ENVIRONMENT | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(search_path)},
+        stdin=subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C is for the parent, which winds its children down in order
+        **streams,
+    )
+
+
+def wait_for_parent_to_leave() -> None:
+    while os.read(sys.stdin.fileno(), 1024):
+        pass

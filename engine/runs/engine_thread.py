@@ -1,0 +1,74 @@
+"""The engine thread: it runs the queue, one worker process at a time."""
+
+import logging
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from filelock import FileLock, Timeout
+
+from engine.processes import start_module
+from engine.runs.run import Run
+from engine.runs.status import ACTIVE, Failure
+from engine.runs.store import RunStore
+
+POLL_SECONDS = 0.5
+
+
+class EngineThread(threading.Thread):
+    """Any number may share a store: one holds its lock and runs the queue, and another takes over after it.
+
+    With `until`, the thread ends once that run has, and leaves the rest of the queue.
+    """
+
+    def __init__(
+        self, store: RunStore, until: Run | None = None, before_launch: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__(name="engine", daemon=True)
+        self.store = store
+        self.until = until
+        self.before_launch = before_launch
+        self._closing = threading.Event()
+
+    def close(self) -> None:
+        """Returns once any worker of ours has saved a checkpoint and ended."""
+        self._closing.set()
+        self.join()
+
+    def run(self) -> None:
+        while self._wanted():
+            with suppress(Timeout), FileLock(self.store.home / "engine.lock", timeout=POLL_SECONDS):
+                while self._wanted():
+                    try:
+                        self._run_next()
+                    except OSError:  # such as a full disk, which may clear: the queue must outlive it
+                        logging.getLogger(__name__).exception("Could not run the queue")
+                        self._closing.wait(10 * POLL_SECONDS)
+
+    def _wanted(self) -> bool:
+        return not self._closing.is_set() and (self.until is None or self.until.status().state in ACTIVE)
+
+    def _run_next(self) -> None:
+        queue = self.store.queue()
+        if not queue or queue[0].status().state != "queued":
+            self._closing.wait(POLL_SECONDS)
+            return
+        run = queue[0]
+        attempt = run.status().attempt
+        if self.before_launch:
+            self.before_launch()
+        with run.worker_log.open("ab") as log:
+            worker = start_module(
+                "engine.training.worker", str(run.folder), stdout=log, stderr=subprocess.STDOUT
+            )
+        with worker:  # leaving closes the worker's stdin, which asks it to stop, and waits for it
+            while worker.poll() is None and not self._closing.wait(POLL_SECONDS / 5):
+                pass
+        with run.editing_status() as status:
+            if worker.returncode and status.state == "queued" and status.attempt == attempt:
+                status.state = "failed"
+                status.failure = Failure(
+                    cause=f"The worker could not start (exit code {worker.returncode}).",
+                    remedy="Its log has the details. Reinstall GRPO Lab if a module is missing, then resume.",
+                )

@@ -1,0 +1,134 @@
+"""One run's folder, which is the only truth about it."""
+
+import json
+import time
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from engine.config import RunConfig, parse_config
+from engine.errors import InputError
+from engine.runs.files import read_records, write_text
+from engine.runs.status import ACTIVE, Failure, Status
+
+FORMAT_VERSION = 1
+Stage = Literal["warm_start", "grpo"]
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @cached_property
+    def config(self) -> RunConfig:
+        version = json.loads((self.folder / "run.json").read_text(encoding="utf-8"))["format_version"]
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"Run {self.id} has format {version}, from a newer GRPO Lab. Upgrade to open it."
+            )
+        return parse_config(tomllib.loads((self.folder / "config.toml").read_text(encoding="utf-8")))
+
+    @property
+    def start_adapter(self) -> Path:
+        """Where GRPO begins, after any warm start. It is the KL reference."""
+        return self.folder / "start"
+
+    @property
+    def final_adapter(self) -> Path:
+        return self.folder / "adapter"
+
+    @property
+    def worker_log(self) -> Path:
+        return self.folder / "worker.log"
+
+    @property
+    def rollouts_log(self) -> Path:
+        return self.folder / "rollouts.jsonl"
+
+    def metrics_log(self, stage: Stage = "grpo") -> Path:
+        return self.folder / ("metrics.jsonl" if stage == "grpo" else f"{stage}.jsonl")
+
+    def metrics(self, stage: Stage = "grpo") -> list[dict[str, Any]]:
+        return [record for record, _ in read_records(self.metrics_log(stage))]
+
+    def checkpoint_folder(self, stage: Stage) -> Path:
+        return self.folder / "checkpoints" / stage
+
+    def checkpoints(self, stage: Stage = "grpo") -> dict[int, Path]:
+        """By step, oldest first."""
+        folders = self.checkpoint_folder(stage).glob("[0-9]*")
+        return dict(sorted((int(folder.name), folder) for folder in folders))
+
+    def latest_checkpoint(self) -> tuple[int, Path]:
+        checkpoints = self.checkpoints()
+        if not checkpoints:
+            raise InputError(f"Run {self.id} has no GRPO checkpoint yet.")
+        return checkpoints.popitem()
+
+    def worker_lock(self) -> BaseFileLock:
+        """Held for a worker's whole life. The system frees it however the worker dies."""
+        return FileLock(self.folder / "worker.lock")
+
+    def status(self) -> Status:
+        status = self._stored_status()
+        if status.state != "running" or self._worker_is_alive():
+            return status
+        with self.editing_status() as status:  # read again: the worker may just have ended properly
+            return status
+
+    @contextmanager
+    def editing_status(self) -> Iterator[Status]:
+        with FileLock(self.folder / "status.lock"):
+            status = self._stored_status()
+            if status.state == "running" and not self._worker_is_alive():
+                status.state = "interrupted"
+                status.failure = Failure(
+                    cause="The worker was killed, the machine shut down or memory ran out.",
+                    remedy="Resume to continue from the last checkpoint. If it happens again, free some memory.",
+                )
+            yield status
+            write_text(self.folder / "status.json", status.model_dump_json(indent=2))
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._stop_file.exists()
+
+    def stop(self) -> None:
+        """Take a queued run off the queue, or ask its worker to save a checkpoint and end."""
+        with self.editing_status() as status:
+            if status.state not in ACTIVE:
+                raise InputError(f"Run {self.id} is not running: it is {status.state}.")
+            self._stop_file.touch()
+            if status.state == "queued":
+                status.state = "stopped"
+
+    def resume(self) -> None:
+        with self.editing_status() as status:
+            if status.state in (*ACTIVE, "finished"):
+                raise InputError(f"Run {self.id} cannot be resumed: it is {status.state}.")
+            self._stop_file.unlink(missing_ok=True)
+            status.state, status.queued_at, status.failure = "queued", time.time(), None
+
+    @property
+    def _stop_file(self) -> Path:
+        return self.folder / "stop"
+
+    def _stored_status(self) -> Status:
+        return Status.model_validate_json((self.folder / "status.json").read_bytes())
+
+    def _worker_is_alive(self) -> bool:
+        try:
+            with self.worker_lock().acquire(timeout=0):
+                return False
+        except Timeout:
+            return True

@@ -1,0 +1,41 @@
+"""What a run is doing now."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+State = Literal["queued", "running", "stopped", "interrupted", "failed", "finished"]
+Phase = Literal["starting", "downloading", "loading", "warm_start", "grpo", "evaluating"]
+ACTIVE: tuple[State, ...] = ("queued", "running")
+PHASE_NAMES: dict[Phase, str] = {
+    "starting": "Starting",
+    "downloading": "Downloading the model",
+    "loading": "Loading the model",
+    "warm_start": "Warm start",
+    "grpo": "GRPO",
+    "evaluating": "Evaluating",
+}
+
+
+class Failure(BaseModel):
+    cause: str
+    remedy: str
+
+
+class Progress(BaseModel):
+    phase: Phase = "starting"
+    done: int = 0  # bytes while downloading, policies while evaluating, otherwise steps
+    total: int = 0
+    seconds_left: float | None = None  # in this phase
+    seconds_each: float | None = None
+    memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+
+
+class Status(BaseModel):
+    state: State = "queued"
+    queued_at: float
+    attempt: int = 0  # workers started so far
+    progress: Progress = Progress()
+    setup: dict[str, str] = {}  # what the worker chose: device, precision, fast or plain path
+    failure: Failure | None = None

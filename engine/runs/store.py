@@ -1,0 +1,63 @@
+"""All runs, in one folder that the command line and the web app share."""
+
+import json
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from engine.config import RunConfig, check_sources
+from engine.config_files import to_toml
+from engine.errors import InputError
+from engine.runs.files import atomically
+from engine.runs.run import FORMAT_VERSION, Run
+from engine.runs.status import Status
+
+_RUN_ID = re.compile(r"\w[\w-]{0,99}", re.ASCII)
+
+
+class RunStore:
+    def __init__(self, home: Path | None = None) -> None:
+        home = home or Path(os.environ.get("GRPO_LAB_HOME") or user_data_path("grpo-lab", appauthor=False))
+        self.home = home.expanduser().resolve()
+        self.folder = self.home / "runs"
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def create(self, config: RunConfig) -> Run:
+        """A new run, at the back of the queue."""
+        check_sources(config)
+        run = Run(self.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{config.env.name}-{secrets.token_hex(2)}")
+        files = {
+            "run.json": json.dumps({"format_version": FORMAT_VERSION}),
+            "config.toml": to_toml(config),
+            "status.json": Status(queued_at=time.time()).model_dump_json(indent=2),
+        }
+        with atomically(run.folder) as folder:
+            folder.mkdir()
+            for name, text in files.items():
+                (folder / name).write_text(text, encoding="utf-8")
+        return run
+
+    def get(self, run_id: str) -> Run:
+        if not self._holds(run_id):
+            raise InputError(f"There is no run {run_id!r} in {self.folder}. `grpo-lab runs` lists them.")
+        return Run(self.folder / run_id)
+
+    def runs(self) -> list[Run]:
+        """Newest first."""
+        return [
+            Run(folder) for folder in sorted(self.folder.iterdir(), reverse=True) if self._holds(folder.name)
+        ]
+
+    def queue(self) -> list[Run]:
+        """The running run, if there is one, then those that wait, in their order."""
+        statuses = {run: run.status() for run in self.runs()}
+        running = [run for run, status in statuses.items() if status.state == "running"]
+        waiting = [run for run, status in statuses.items() if status.state == "queued"]
+        return running + sorted(waiting, key=lambda run: statuses[run].queued_at)
+
+    def _holds(self, run_id: str) -> bool:
+        return bool(_RUN_ID.fullmatch(run_id)) and (self.folder / run_id / "status.json").is_file()

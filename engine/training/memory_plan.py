@@ -1,0 +1,44 @@
+"""Splitting a step into equal micro-batches that fit in memory.
+
+Several of TRL's losses normalise by micro-batch, so the split is fixed at launch, from the machine's
+total memory and never from what happens to be free.
+"""
+
+from typing import NamedTuple
+
+from engine.envs.contract import Environment
+from engine.models.devices import total_memory
+from engine.models.policy import Policy
+
+MEMORY_SHARE = 0.5  # of what the weights leave; the rest is for sampling, Chat and the estimate's error
+CPU_ACTIVATION_BYTES = 2 * 2**30  # a CPU gains no speed from larger batches
+PROMPTS_MEASURED = 32
+
+
+class MemoryPlan(NamedTuple):
+    prompts_per_micro_batch: int
+    micro_batches: int
+    gradient_checkpointing: bool
+
+
+def plan_memory(
+    policy: Policy, env: Environment, prompts: int, samples: int, completion_tokens: int
+) -> MemoryPlan:
+    problems = (env.problem("train", index) for index in range(min(PROMPTS_MEASURED, env.train_size)))
+    prompt_tokens = max(len(policy.encoder.encode_prompt(env.replay(each).observe())) for each in problems)
+    group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * completion_tokens
+    group_bytes = group_tokens * _activation_bytes_per_token(policy)
+
+    room = MEMORY_SHARE * (total_memory(policy.device) - policy.transformer.get_memory_footprint())
+    budget = min(room, CPU_ACTIVATION_BYTES) if policy.device.type == "cpu" else room
+    fitting = [size for size in range(1, prompts + 1) if prompts % size == 0 and size * group_bytes <= budget]
+    size = max(fitting, default=1)
+    return MemoryPlan(size, prompts // size, gradient_checkpointing=group_bytes > room)
+
+
+def _activation_bytes_per_token(policy: Policy) -> int:
+    config = policy.transformer.config.get_text_config()
+    mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    values = config.num_hidden_layers * (12 * config.hidden_size + 4 * mlp_width)
+    logits = 0 if policy.fast else config.vocab_size
+    return (values + logits) * policy.transformer.dtype.itemsize

@@ -1,0 +1,20 @@
+"""Which training problems a step gets: a function of (seed, step) alone, so a resume is exact."""
+
+from functools import lru_cache
+
+from engine.envs.contract import Environment, Problem
+from engine.seeds import derive_seed, seeded
+
+
+def problems_for_step(env: Environment, seed: int, stage: str, step: int, count: int) -> list[Problem]:
+    """`step` counts from 0. Each epoch visits every problem once, in a fresh order."""
+    places = (divmod(place, env.train_size) for place in range(step * count, (step + 1) * count))
+    return [
+        env.problem("train", _shuffled(env.train_size, derive_seed(seed, stage, epoch))[place])
+        for epoch, place in places
+    ]
+
+
+@lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int) -> list[int]:
+    return seeded(seed).sample(range(size), size)
