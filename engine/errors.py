@@ -1,8 +1,16 @@
 """Errors whose message is written for the person using the product."""
 
 
-class InputError(Exception):
-    """Something the person gave cannot be used. The message names it; no traceback is shown."""
+class LabError(Exception):
+    """Shown as its message alone, with no traceback."""
+
+    exit_code: int
+
+
+class InputError(LabError):
+    """Something the person gave cannot be used. The message names it."""
+
+    exit_code = 2
 
 
 class ConfigError(InputError):
@@ -11,3 +19,9 @@ class ConfigError(InputError):
     def __init__(self, problems: dict[str, str]) -> None:
         super().__init__("\n".join(f"{key}: {message}" for key, message in problems.items()))
         self.problems = problems
+
+
+class WorkError(LabError):
+    """The input was fine, but the work failed. The message gives the cause and a remedy."""
+
+    exit_code = 1

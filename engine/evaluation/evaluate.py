@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from engine.config import RunConfig
 from engine.evaluation.held_out import HeldOut, Trial
 from engine.evaluation.result import Evaluation, result_file
 from engine.evaluation.statistics import Interval, paired_interval
@@ -17,12 +16,12 @@ PASSES = 4  # base, start, trained, and trained once more with greedy decoding
 
 
 def evaluate(
-    run: Run, config: RunConfig, base: Policy, on_progress: Callable[[int, int], None]
+    run: Run, held_out: HeldOut, base: Policy, on_progress: Callable[[int, int], object]
 ) -> Evaluation:
-    """Evaluate the run's latest checkpoint with `config`'s settings, and keep the result in its folder."""
+    """Evaluate the run's latest checkpoint and keep the result in its folder."""
     on_progress(0, PASSES)
     step, checkpoint = run.latest_checkpoint()
-    held_out = HeldOut(config)
+    config = held_out.config
     decoding = Decoding.of(config.sampling, config.eval.greedy)
     trained = with_adapter(base, checkpoint)
 

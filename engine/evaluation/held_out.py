@@ -37,6 +37,7 @@ class HeldOut:
             raise InputError(
                 "eval.episodes: is 0, so there are no held-out problems. Add --set eval.episodes=200."
             )
+        self.config = config
         self.env = make_environment(config.env)
         self.weights = config.rewards
         self.states = [self.env.problem(config.eval.split, index) for index in range(config.eval.episodes)]
@@ -53,18 +54,18 @@ class HeldOut:
         return Trial(totals, layers, PolicyScore(mean=fmean(totals), layers=means, figures=dict(figures)))
 
     def baselines(self) -> dict[str, Trial]:
-        trials = {
-            name: self.trial(scripted_actor(policy)) for name, policy in self.env.scripted_policies().items()
-        }
-        # Chosen in hindsight on these very problems, which makes it the hardest fixed reply to beat.
-        constants = {
-            text: self.trial(fixed_actor(Reply(text))) for text in self.env.constant_replies(self.problems)
-        }
-        if not constants:
-            return trials
-        best = max(constants, key=lambda text: constants[text].score.mean)
-        constants[best].score.reply = best
-        return {"constant": constants[best]} | trials
+        constant = self.best_constant()
+        scripted = self.env.scripted_policies()
+        trials = {name: self.trial(scripted_actor(policy)) for name, policy in scripted.items()}
+        return ({"constant": constant} if constant else {}) | trials
+
+    def best_constant(self) -> Trial | None:
+        """Chosen in hindsight on these very problems, which makes it the hardest fixed reply to beat."""
+        trials = []
+        for text in self.env.constant_replies(self.problems):
+            trials.append(self.trial(fixed_actor(Reply(text))))
+            trials[-1].score.reply = text
+        return max(trials, key=lambda trial: trial.score.mean, default=None)
 
     def totals_with_own_and_swapped_prompts(self, greedy: Actor) -> tuple[list[float], list[float]]:
         """One decision in each state, then the same with each state shown its neighbour's prompt."""

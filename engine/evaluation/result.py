@@ -1,11 +1,13 @@
 """An evaluation's result, where it is kept, and what it says in words. Imports no torch."""
 
 import hashlib
+import json
 from pathlib import Path
 
 from pydantic import BaseModel
 
 from engine.config import Eval, RunConfig
+from engine.config_files import flatten
 from engine.evaluation.held_out import PolicyScore
 from engine.evaluation.statistics import Interval
 from engine.runs.run import Run
@@ -19,6 +21,10 @@ class Evaluation(BaseModel):
     start_vs_base: Interval  # the credit of the warm start or the starting adapter
     trained_vs_start_by_layer: dict[str, Interval]  # unweighted
     prompt_use: Interval  # greedy reward with its own prompts, less that with other states' prompts
+
+    @property
+    def improved(self) -> bool:
+        return all(gain.low > 0 for name, gain in self.trained_vs.items() if name in ("start", "constant"))
 
     def verdict(self) -> str:
         gain = self.trained_vs["start"]
@@ -68,8 +74,13 @@ def policy_table(
 
 
 def result_file(run: Run, config: RunConfig, step: int) -> Path:
-    settings = hashlib.sha256(config.model_dump_json().encode()).hexdigest()[:12]
-    return run.folder / "evaluations" / f"{step}-{settings}.json"
+    # Named by what differs from the run's own settings, which a release with more settings leaves the same.
+    own = flatten(run.config.model_dump())
+    changes = sorted(
+        (key, value) for key, value in flatten(config.model_dump()).items() if own.get(key) != value
+    )
+    suffix = f"-{hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:12]}" if changes else ""
+    return run.folder / "evaluations" / f"{step}{suffix}.json"
 
 
 def stored_evaluation(run: Run, config: RunConfig | None = None) -> Evaluation | None:

@@ -55,7 +55,7 @@ def with_adapter(base: Policy, source: str | Path, trainable: bool = False) -> P
     config.revision = None
     if isinstance(config, LoraConfig):
         config.lora_dropout = 0.0
-    weights = load_peft_weights(str(source), device="cpu")
+    weights = _without_copies_of_the_base(load_peft_weights(str(source), device="cpu"), base)
     try:
         policy = _adapted(base, config)
         _check_fit(weights, get_peft_model_state_dict(policy.model, save_embedding_layers=False))
@@ -81,6 +81,17 @@ def _why_unusable(config: PeftConfig) -> str | None:
     if getattr(config, "init_lora_weights", True) not in INITS_THAT_KEEP_THE_BASE:
         return f"{config.init_lora_weights} rewrites the base weights; save it as plain LoRA with PEFT first"
     return None
+
+
+def _without_copies_of_the_base(weights: dict[str, Tensor], base: Policy) -> dict[str, Tensor]:
+    """PEFT saves a frozen embedding beside an adapter on it. Loading that would write to shared weights."""
+    frozen = base.model.state_dict()
+
+    def is_copy(name: str, tensor: Tensor) -> bool:
+        own = frozen.get(name.removeprefix("base_model.model.").replace(".base_layer", ""))
+        return own is not None and ".base_layer" in name and torch.equal(own, tensor.to(own))
+
+    return {name: tensor for name, tensor in weights.items() if not is_copy(name, tensor)}
 
 
 def _check_fit(given: dict[str, Tensor], expected: dict[str, Tensor]) -> None:

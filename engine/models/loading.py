@@ -31,5 +31,7 @@ def load_base(name: str, device: str = "auto", precision: str = "auto") -> Polic
         token for ids in declared if ids is not None for token in torch.tensor(ids).flatten().tolist()
     ]
     encoder = Encoder(AutoTokenizer.from_pretrained(name, trust_remote_code=False), stop_ids)
-    model.generation_config = GenerationConfig(eos_token_id=sorted(encoder.stop_ids))
+    model.generation_config = GenerationConfig(
+        bos_token_id=encoder.tokenizer.bos_token_id, eos_token_id=sorted(encoder.stop_ids)
+    )
     return Policy(model, encoder, plain_reason)

@@ -15,7 +15,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from engine.config import RunConfig, parse_config
 from engine.errors import InputError
 from engine.runs.files import read_records, write_text
-from engine.runs.status import ACTIVE, Failure, Status
+from engine.runs.status import ACTIVE, RESUMABLE, Failure, Status
 
 FORMAT_VERSION = 1
 Stage = Literal["warm_start", "grpo"]
@@ -50,6 +50,13 @@ class Run:
     @property
     def worker_log(self) -> Path:
         return self.folder / "worker.log"
+
+    def log_ending(self, size: int = 4000) -> str:
+        if not self.worker_log.exists():
+            return ""
+        with self.worker_log.open("rb") as log:
+            log.seek(max(0, self.worker_log.stat().st_size - size))
+            return log.read().decode(errors="replace")
 
     @property
     def rollouts_log(self) -> Path:
@@ -114,7 +121,7 @@ class Run:
 
     def resume(self) -> None:
         with self.editing_status() as status:
-            if status.state in (*ACTIVE, "finished"):
+            if status.state not in RESUMABLE:
                 raise InputError(f"Run {self.id} cannot be resumed: it is {status.state}.")
             self._stop_file.unlink(missing_ok=True)
             status.state, status.queued_at, status.failure = "queued", time.time(), None

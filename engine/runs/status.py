@@ -7,6 +7,7 @@ from pydantic import BaseModel
 State = Literal["queued", "running", "stopped", "interrupted", "failed", "finished"]
 Phase = Literal["starting", "downloading", "loading", "warm_start", "grpo", "evaluating"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
+RESUMABLE: tuple[State, ...] = ("stopped", "interrupted", "failed")
 PHASE_NAMES: dict[Phase, str] = {
     "starting": "Starting",
     "downloading": "Downloading the model",
@@ -20,6 +21,9 @@ PHASE_NAMES: dict[Phase, str] = {
 class Failure(BaseModel):
     cause: str
     remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}"
 
 
 class Progress(BaseModel):

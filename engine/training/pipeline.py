@@ -7,6 +7,7 @@ from pathlib import Path
 from engine.envs.contract import Environment
 from engine.envs.registry import make_environment
 from engine.evaluation.evaluate import evaluate
+from engine.evaluation.held_out import HeldOut
 from engine.models.adapters import save_adapter, with_adapter, with_new_adapter
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
@@ -37,7 +38,8 @@ def train_run(reporter: Reporter) -> None:
     if not run.final_adapter.exists():
         _run_grpo(reporter, env, base)
     if config.eval.episodes:
-        evaluate(run, config, base, partial(reporter.report, "evaluating"))
+        reporter.report("evaluating")
+        evaluate(run, HeldOut(config), base, partial(reporter.report, "evaluating"))
 
 
 def _make_start(reporter: Reporter, env: Environment, base: Policy) -> None:

@@ -84,8 +84,8 @@ class State:
 
 
 def in_unseen_region(profile: Profile) -> bool:
-    """Sociable night owls, whom no training problem has."""
-    return profile.sociability > 0.7 and profile.morning < 0.3
+    """People who are extreme in all three traits, whom no training problem has."""
+    return all(abs(trait - 0.5) > 0.3 for trait in profile)
 
 
 def opening_state(seed: int, profile_mode: str) -> State:

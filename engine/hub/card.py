@@ -1,0 +1,78 @@
+"""The model card."""
+
+import re
+
+from huggingface_hub import ModelCardData
+
+from engine.config import RunConfig
+from engine.evaluation.result import Evaluation, policy_table
+
+CONFIG_FILE = "grpo_lab_config.toml"
+CURVES_FILE = "curves.png"
+
+
+def write_card(
+    config: RunConfig, repo_id: str, step: int, evaluation: Evaluation | None, base_is_on_hub: bool
+) -> str:
+    """`config` must already be free of local paths."""
+    metadata = ModelCardData(
+        base_model=config.model if base_is_on_hub else None,
+        library_name="peft",
+        pipeline_tag="text-generation",
+        tags=["grpo", "trl", "grpo-lab", config.env.name],
+    )
+    origins = [
+        *([f"from the adapter {as_text(config.adapter)}"] if config.adapter else []),
+        *(
+            [f"after {config.warm_start.steps} supervised warm-start steps"]
+            if config.warm_start.steps
+            else []
+        ),
+    ]
+    local = "" if base_is_on_hub else " (a local folder, not published here)"
+    weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.rewards.items())
+    return f"""---
+{metadata.to_yaml()}
+---
+
+# {as_text(repo_id)}
+
+A PEFT adapter for {as_text(config.model)}{local}, trained with GRPO Lab for {step} GRPO steps on the
+{config.env.name} environment{"".join(f", {origin}" for origin in origins)}. The reward is {weights}.
+
+## Evaluation
+
+{_evaluation(evaluation) if evaluation else "This checkpoint has not been evaluated."}
+
+## Training
+
+![Training curves]({CURVES_FILE})
+
+`metrics.jsonl` has every step. To repeat the run: `grpo-lab train {CONFIG_FILE}`.
+
+## Use
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+base = AutoModelForCausalLM.from_pretrained({config.model!r})
+model = PeftModel.from_pretrained(base, {repo_id!r})
+tokenizer = AutoTokenizer.from_pretrained({repo_id!r})
+```
+"""
+
+
+def _evaluation(evaluation: Evaluation) -> str:
+    header, *rows = (
+        [as_text(cell) for cell in row] for row in policy_table(evaluation.policies, evaluation.trained_vs)
+    )
+    table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    credits = "\n".join(f"- {as_text(name)}: {gain}" for name, gain in evaluation.credits().items())
+    return f"{evaluation.verdict()}\n\n{table}\n\n{credits}\n\n{evaluation.method()}"
+
+
+def as_text(text: str) -> str:
+    """Markdown that shows `text` as written, on one line."""
+    special = r"[\\`*<>|&$~!]|(?<!\w)_|_(?!\w)|\](?=[(\[:])|:(?=//)"
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

@@ -1,0 +1,42 @@
+"""The files that a published run consists of. None holds a path from this machine."""
+
+import json
+import shutil
+from pathlib import Path
+
+from engine.config_files import SOURCE_KEYS, to_toml
+from engine.evaluation.result import stored_evaluation
+from engine.hub.card import CONFIG_FILE, CURVES_FILE, write_card
+from engine.hub.curves_image import save_curves
+from engine.runs.curves import charts_of
+from engine.runs.run import Run
+
+# Where a library notes the folder that it loaded from.
+PATH_KEYS = ("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
+
+
+def export_run(run: Run, folder: Path, repo_id: str) -> None:
+    """The latest checkpoint's adapter, with the tokenizer, config, curves, metrics and card."""
+    step, checkpoint = run.latest_checkpoint()
+    sources = {key: Path(getattr(run.config, key) or "") for key in SOURCE_KEYS}
+    local_names = {key: source.name for key, source in sources.items() if source.is_absolute()}
+    config = run.config.model_copy(update=local_names)
+
+    shutil.copytree(run.start_adapter, folder, dirs_exist_ok=True)  # for its tokenizer
+    for file in checkpoint.glob("adapter_*"):
+        shutil.copy(file, folder)
+    _edit_json(folder / "adapter_config.json", {"base_model_name_or_path": config.model})
+    _edit_json(folder / "tokenizer_config.json", {})
+
+    shutil.copy(run.metrics_log(), folder)
+    save_curves(charts_of(run), folder / CURVES_FILE)
+    (folder / CONFIG_FILE).write_text(to_toml(config), encoding="utf-8")
+    card = write_card(
+        config, repo_id, step, stored_evaluation(run), base_is_on_hub="model" not in local_names
+    )
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _edit_json(path: Path, changes: dict[str, str]) -> None:
+    kept = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in PATH_KEYS}
+    path.write_text(json.dumps(kept | changes, indent=2), encoding="utf-8")

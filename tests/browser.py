@@ -1,0 +1,77 @@
+"""The real server in its own process, and Chromium pointed at it."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+expect.set_options(timeout=90_000)
+
+
+@contextmanager
+def serving(*arguments):
+    """Yields the URL, the process, and what it printed before it was up."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "ui.cli", "serve", "--port", str(port), *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            printed = ""
+            while "GRPO Lab is at" not in (line := server.stdout.readline()):
+                assert line, "the server ended"
+                printed += line
+            yield line.split()[-1], server, printed
+        finally:
+            server.terminate()
+            server.communicate()
+
+
+@contextmanager
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH: apt install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+
+
+def open_page(browser, url, **options):
+    page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
+    page.route(lambda address: not address.startswith(url), lambda route: route.abort())  # it must work offline
+    page.goto(url)
+    expect(page.get_by_role("heading", name="GRPO Lab")).to_be_visible()
+    return page
+
+
+def go_to(page, tab):
+    page.get_by_role("tab", name=tab, exact=True).click()
+
+
+def press(page, button):
+    page.get_by_role("button", name=button, exact=True).click()
+
+
+def field(page, key):
+    return page.locator(f"#field-{key.replace('.', '-')}")
+
+
+def fill_in(page, values):
+    for key, value in values.items():
+        field(page, key).locator("input").fill(str(value))
+
+
+def unfold(page, *titles):
+    for title in titles:
+        page.get_by_role("button", name=title).click()
+
+
+def pick(page, label, option):
+    page.get_by_role("combobox", name=label, exact=True).click()
+    page.get_by_role("option", name=option, exact=True).click()

@@ -1,0 +1,67 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+from tests.stand_in_hub import StandInHub
+
+# huggingface_hub reads these on import. With them, no test or child process can reach the real Hub.
+HUB = StandInHub()
+HUB_CACHE = tempfile.TemporaryDirectory()
+for name in ("HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"):
+    os.environ.pop(name, None)
+os.environ |= {
+    "HF_ENDPOINT": HUB.url,
+    "HF_HOME": HUB_CACHE.name,
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "OMP_NUM_THREADS": "1",  # tiny models gain nothing from threads, and several processes run at once
+}
+
+from engine.envs.registry import ENVIRONMENTS  # noqa: E402
+from engine.runs.store import RunStore  # noqa: E402
+from tests import tiny  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def hub():
+    HUB.repos.clear()
+    HUB.refuse_commits = False
+    return HUB
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRPO_LAB_HOME", str(tmp_path / "home"))
+    return RunStore()
+
+
+@pytest.fixture
+def spaces_env(monkeypatch):
+    monkeypatch.setitem(ENVIRONMENTS, "spaces", tiny.Spaces)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-llama", teach=True)
+
+
+@pytest.fixture(scope="session")
+def finished_run(model, tmp_path_factory):
+    """Warm-started, trained and evaluated on Rhythm. Tests must not change it."""
+    config = tiny.tiny_config(
+        model,
+        warm_start__steps=10,
+        warm_start__learning_rate=3e-3,
+        train__save_steps=2,
+        train__learning_rate=1e-3,
+        eval__episodes=20,
+    )
+    run = tiny.train_here(RunStore(tmp_path_factory.mktemp("finished")), config)
+    assert run.status().state == "finished", run.status()
+    return run

@@ -1,0 +1,104 @@
+"""Adapters never touch the base, and one that does not fit is refused."""
+
+import pytest
+import torch
+from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from engine.errors import InputError
+from engine.hub.export import export_run
+from engine.inference.choices import choose
+from engine.inference.resident import policy_for
+from engine.models.adapters import with_adapter
+from engine.models.decoding import Decoding
+from engine.models.loading import load_base
+from engine.models.logprobs import completion_logprobs
+from engine.models.sampler import sample
+from tests.tiny import nudge, save_model, tiny_config, train_here
+
+IDS = [0, 40, 50, 60, 70]
+
+
+def save_foreign_adapter(model, config, folder):
+    stock = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).eval()
+    nudge(stock, 0)
+    stock.save_pretrained(folder)
+    return stock
+
+
+def test_the_base_is_bit_for_bit_the_same_after_100_switches_and_an_export(finished_run, model, tmp_path):
+    choices = [choose(finished_run, name)._replace(precision="bf16") for name in ("base", "latest")]
+    replies = [sample(policy_for(choice, False), [IDS], [0], Decoding(3, 0)) for choice in choices * 100]
+    assert replies == replies[:2] * 100 and replies[0] != replies[1]
+    export_run(finished_run, tmp_path, "me/adapter")
+    base, trained = (policy_for(choice, False) for choice in choices)
+    untouched = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).state_dict()
+    torch.testing.assert_close(base.model.state_dict(), untouched, atol=0, rtol=0)
+    assert trained.transformer.lm_head.weight is base.model.lm_head.weight  # held once
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LoraConfig(r=4, use_rslora=True, target_modules=["q_proj", "v_proj"], rank_pattern={"v_proj": 2}),
+        LoraConfig(use_dora=True, target_modules=["q_proj"]),
+        LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]),
+        LoraConfig(target_modules=["q_proj", "lm_head", "embed_tokens"]),
+        IA3Config(),
+    ],
+    ids=["rslora", "dora", "whole head", "lora on the head", "ia3"],
+)
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_a_run_continues_from_an_adapter_made_elsewhere(config, model, tmp_path, store, spaces_env):
+    stock = save_foreign_adapter(model, config, tmp_path / "foreign")
+    run = train_here(store, tiny_config(model, env__name="spaces", adapter=str(tmp_path / "foreign")))
+    assert run.status().state == "finished", run.status()
+    assert run.metrics()[0]["kl"] == 0 < run.metrics()[-1]["kl"]
+    start = with_adapter(load_base(model, "cpu", "fp32"), run.start_adapter)
+    expected = stock(torch.tensor([IDS])).logits[0, -2].log_softmax(0)[IDS[-1]]
+    torch.testing.assert_close(completion_logprobs(start, [IDS[:-1]], [IDS[-1:]])[0][0, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "prompt's tokens"),
+        (LoraConfig(init_lora_weights="pissa"), "rewrites the base"),
+    ],
+)
+def test_an_adapter_that_cannot_share_a_base_is_refused(config, reason, model, tmp_path):
+    save_foreign_adapter(model, config, tmp_path)
+    with pytest.raises(InputError, match=reason):
+        with_adapter(load_base(model, "cpu"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("llama", {"hidden_size": 32}, "has shape"),
+        ("llama", {"num_hidden_layers": 1}, "have no place"),
+        ("gpt2", {}, "does not fit"),
+    ],
+)
+def test_an_adapter_for_another_model_is_refused(model_type, settings, reason, finished_run, tmp_path):
+    with pytest.raises(InputError, match=reason):
+        with_adapter(
+            load_base(save_model(tmp_path, model_type, **settings), "cpu"), finished_run.final_adapter
+        )
+
+
+def test_an_adapter_with_a_weight_missing_is_refused(model, tmp_path):
+    save_foreign_adapter(model, LoraConfig(), tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    save_file(dict(list(load_file(file).items())[1:]), file)
+    with pytest.raises(InputError, match="it lacks"):
+        with_adapter(load_base(model, "cpu"), tmp_path)
+
+
+def test_an_adapter_that_changes_base_weights_is_refused(model, tmp_path):
+    save_foreign_adapter(model, LoraConfig(), tmp_path)
+    file = tmp_path / "adapter_model.safetensors"
+    save_file(load_file(file) | {"base_model.model.lm_head.weight": torch.zeros(450, 64)}, file)
+    with pytest.raises(InputError, match=r"lm_head\.weight"):
+        with_adapter(load_base(model, "cpu"), tmp_path)

@@ -1,0 +1,145 @@
+"""The shared-prefix sampler and forward give the plain libraries' numbers."""
+
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import PeftModel
+from scipy.stats import chi2_contingency, chisquare
+from transformers import AutoModelForCausalLM
+
+from engine.models import logprobs, sampler
+from engine.models.adapters import save_adapter
+from engine.models.attention import MODEL_TYPES
+from engine.models.decoding import Decoding
+from engine.models.loading import load_base
+from engine.models.logprobs import completion_logprobs
+from engine.models.prefix_tree import build_tree
+from engine.models.sampler import choose, sample
+from tests.tiny import save_model, with_random_adapter
+
+CASES = [*((name, {}, True) for name in MODEL_TYPES), ("mistral", {"sliding_window": 16}, False)]
+
+
+def tokens(rng, count):
+    return [rng.randrange(3, 400) for _ in range(count)]
+
+
+def ragged_prompts():
+    """A shared opening longer than a block, a prompt that opens another, a repeat, and a 5-token stranger."""
+    rng = Random(0)
+    opening = tokens(rng, 140)
+    long = opening + tokens(rng, 150)
+    return [long, long, opening + tokens(rng, 9), opening, tokens(rng, 5), opening + tokens(rng, 50)]
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: case[0] + ("" if case[2] else "-plain"))
+def pair(request, tmp_path_factory):
+    """Our policy, and the same weights loaded by transformers and PEFT alone."""
+    model_type, settings, fast = request.param
+    folder = tmp_path_factory.mktemp(model_type)
+    name = save_model(folder / "base", model_type, stop_often=True, **settings)
+    policy = with_random_adapter(load_base(name, "cpu", "fp32"))
+    assert policy.fast == fast
+    save_adapter(policy.model, folder / "adapter")
+    stock = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(name), folder / "adapter", is_trainable=True
+    )
+    return policy, stock.eval()
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8))
+def test_tree_holds_each_prefix_once_and_knows_its_ancestors(rows):
+    tree = build_tree(rows)
+    assert len(tree.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
+    for row, path in zip(rows, tree.paths, strict=True):
+        assert tree.tokens[path].tolist() == row
+        assert tree.positions[path].tolist() == list(range(len(row)))
+        assert tree.ancestors(path[-1]).tolist() == path[:-1].tolist()
+
+
+def test_a_batch_gives_each_rows_own_logprobs_and_gradients(pair, monkeypatch):
+    monkeypatch.setattr(logprobs, "CPU_CHUNK_LOGITS", 450 * 16)
+    policy, stock = pair
+    prompts, rng = ragged_prompts(), Random(1)
+    completions = [tokens(rng, count) for count in (30, 1, 7, 140, 4, 2)]
+    completions[1] = [*completions[0][:5], 9]
+    ours, entropies = completion_logprobs(policy, prompts, completions, temperature=0.7, entropy_grad=True)
+    (ours.sum() + entropies.sum()).backward()
+
+    for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+        logits = stock(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        alone = torch.distributions.Categorical(logits=logits / 0.7)
+        expected = alone.log_prob(torch.tensor(completion))
+        torch.testing.assert_close(ours[row, : len(completion)], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(entropies[row, : len(completion)], alone.entropy(), atol=1e-4, rtol=0)
+        assert not ours[row, len(completion) :].any()
+        (expected.sum() + alone.entropy().sum()).backward()
+    got, wanted = (
+        torch.cat([weight.grad.flatten() for weight in each.parameters() if weight.requires_grad])
+        for each in (policy.model, stock)
+    )
+    assert (got - wanted).norm() < 1e-4 * wanted.norm()
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(4), slice(1)], ids=["no trunk", "trunk", "alone"])
+def test_greedy_samples_equal_generate(pair, rows):
+    policy, stock = pair
+    prompts = ragged_prompts()[rows]
+    ours = sample(policy, prompts, range(len(prompts)), Decoding(24, temperature=0))
+    expected = [
+        stock.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)[0, len(prompt) :].tolist()
+        for prompt in prompts
+    ]
+    assert ours == expected
+
+
+@pytest.fixture(scope="module")
+def policy(model):
+    return with_random_adapter(load_base(model, "cpu", "fp32"))
+
+
+def test_long_ragged_samples_are_the_same_alone_in_small_batches_and_on_the_plain_path(policy, monkeypatch):
+    prompts = [prompt for prompt in ragged_prompts() for _ in range(3)]
+    seeds, decoding = range(len(prompts)), Decoding(150)
+    together = sample(policy, prompts, seeds, decoding)
+    lengths = set(map(len, together))
+    assert 150 in lengths and len(lengths) > 3  # rows end at different times, and the cache has to grow
+    assert together == sample(replace(policy, plain_reason="asked for"), prompts, seeds, decoding)
+    assert together[7] == sample(policy, [prompts[7]], [7], decoding)[0]
+    monkeypatch.setattr(sampler, "MAX_ROWS", 4)
+    assert together == sample(policy, prompts, seeds, decoding)
+
+
+def test_samples_in_a_group_are_independent_draws_from_the_model(policy):
+    prompt, decoding = [0, 50, 60], Decoding(2, top_k=3)
+    draws = sample(policy, [prompt] * 3000, range(3000), decoding)
+    top = policy.model(torch.tensor([prompt])).logits[0, -1].detach().double().topk(3)
+    firsts, order = [draw[0] for draw in draws], top.indices.tolist()
+    assert chisquare([firsts.count(token) for token in order], top.values.softmax(0) * 3000).pvalue > 0.001
+    neighbours = Counter(zip(firsts[::2], firsts[1::2], strict=True))
+    assert chi2_contingency([[neighbours[a, b] for b in order] for a in order]).pvalue > 0.001
+    assert len({draw[1] for draw in draws if draw[0] == order[0]}) == 3  # each token gets a fresh number
+
+
+@pytest.mark.parametrize("uniform", [0.0, 0.5, 1 - 2**-53])
+def test_a_filtered_token_is_never_chosen(uniform):
+    logits = torch.tensor([[-5.0, 3.0, 3.1, -5.0]])
+    assert choose(logits, [uniform], Decoding(1, top_p=0.9)).item() in (1, 2)
+
+
+def test_each_distinct_prefix_goes_through_the_model_once(policy):
+    seen = []
+    hook = policy.transformer.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: seen.append(ids[0].numel())
+    )
+    opening = list(range(10, 110))
+    prompts = [[*opening, 200, 201]] * 8 + [[*opening, 300]] * 8
+    sample(policy, prompts, range(16), Decoding(1))
+    completion_logprobs(policy, prompts, [[row + 5, 1] for row in range(16)])
+    hook.remove()
+    assert seen == [103, 103 + 16]

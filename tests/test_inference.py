@@ -1,0 +1,85 @@
+"""The real inference process."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from engine.envs.contract import Reply
+from engine.errors import WorkError
+from engine.inference.choices import choose
+from engine.inference.client import Inference
+from engine.inference.messages import ChatRequest, PlayRequest, Scripted
+from engine.models.decoding import Decoding
+from engine.runs.store import RunStore
+
+GREEDY = Decoding(20, temperature=0)
+
+
+@pytest.fixture(scope="module")
+def inference(tmp_path_factory):
+    inference = Inference(RunStore(tmp_path_factory.mktemp("inference")))
+    yield inference
+    inference.close()
+
+
+def ask(inference, choice, text, decoding=GREEDY, seed=0):
+    return list(inference.stream(ChatRequest(choice, [{"role": "user", "content": text}], decoding, seed)))[
+        -1
+    ].text
+
+
+def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, finished_run, model):
+    texts = ["Plan one week.", "Who are you?"]
+    jobs = [(choose(finished_run, name), text) for text in texts for name in ("base", "latest")]
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda job: ask(inference, *job), jobs))
+    base, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    for text, from_base, from_trained in zip(texts, replies[::2], replies[1::2], strict=True):
+        ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
+            "input_ids"
+        ]
+        expected = base.generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)[0, len(ids) :]
+        assert from_base == tokenizer.decode(expected, skip_special_tokens=True) != from_trained
+
+
+def test_the_seed_alone_decides_a_sampled_reply(inference, finished_run):
+    first, again, other = (
+        ask(inference, choose(finished_run, "base"), "Hi", Decoding(20), seed) for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_the_baseline_says_which_model_it_is(finished_run):
+    assert "no adapter" in choose(finished_run, "base").label
+    assert "after 10 warm-start steps" in choose(finished_run, "start").label
+    assert (
+        "step 2 " in choose(finished_run, "step 2").label
+        and "step 4 " in choose(finished_run, "latest").label
+    )
+
+
+def test_every_kind_of_player_meets_the_same_episode(inference, finished_run):
+    def play(player, steps):
+        return list(inference.stream(PlayRequest(finished_run.config, 3, (), player, steps)))
+
+    games = [
+        play(choose(finished_run, "latest"), 2),
+        play(Scripted("constant"), None),
+        play(Reply("375 sleep"), 1),
+    ]
+    assert [len(game) for game in games] == [3, 29, 2]
+    assert games[0][0] == games[1][0] == games[2][0]
+    assert games[1][-1].prompt is None and games[2][-1].turn[1].action == "375 sleep"
+
+
+def test_an_error_or_a_death_costs_one_request(inference, finished_run):
+    with pytest.raises(WorkError, match="context of 1024"):
+        ask(inference, choose(finished_run, "base"), "word " * 2000)
+    stream = inference.stream(PlayRequest(finished_run.config, 0, (), choose(finished_run, "base"), None))
+    inference._process.kill()
+    with pytest.raises(WorkError, match="process ended"):
+        list(stream)
+    inference._process.wait()
+    assert len(list(inference.stream(PlayRequest(finished_run.config, 0, (), Scripted("oracle"), 1)))) == 2

@@ -1,0 +1,109 @@
+"""The store, its logs and the engine thread, with real worker processes."""
+
+import json
+import time
+
+import pytest
+
+from engine.errors import InputError
+from engine.runs.curves import MAX_POINTS, charts_of
+from engine.runs.engine_thread import EngineThread
+from engine.runs.files import append_record, atomically, rewind_log
+from engine.runs.log_tail import read_columns
+from tests.tiny import tiny_config
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_two_engines_run_one_queue_in_order_past_a_failure_and_close_with_a_checkpoint(model, store, hub):
+    failing = store.create(tiny_config("org/missing"))
+    cancelled = store.create(tiny_config(model))
+    endless = store.create(tiny_config(model, train__max_steps=100_000, train__save_steps=100_000))
+    last = store.create(tiny_config(model))
+    cancelled.stop()
+    assert store.queue() == [failing, endless, last]
+    engines = [EngineThread(store), EngineThread(store)]
+    for engine in engines:
+        engine.start()
+    try:
+        wait_until(endless.metrics)
+    finally:
+        last.stop()
+        for engine in engines:
+            engine.close()
+    outcomes = [(run.status().state, run.status().attempt) for run in (failing, cancelled, endless, last)]
+    assert outcomes == [("failed", 1), ("stopped", 0), ("stopped", 1), ("stopped", 0)]
+    assert list(endless.checkpoints()) == [len(endless.metrics())]
+    assert "was closed" in endless.status().failure.cause
+
+
+def test_stop_does_not_wait_for_loading(model, store):
+    run = store.create(tiny_config(model))
+    engine = EngineThread(store, until=run)
+    engine.start()
+    wait_until(lambda: run.status().state == "running")
+    run.stop()
+    engine.join()
+    assert (run.status().state, run.start_adapter.exists()) == ("stopped", False)
+
+
+def test_a_worker_that_cannot_start_fails_its_run(model, store, tmp_path, monkeypatch):
+    (tmp_path / "filelock.py").write_text("raise ImportError('broken install')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    run = store.create(tiny_config(model))
+    EngineThread(store, until=run).run()
+    assert run.status().state == "failed" and "broken install" in run.log_ending()
+
+
+@pytest.mark.parametrize("run_id", ["..", "../runs", "", "a/b", "x" * 300, "nothing"])
+def test_a_run_id_cannot_leave_the_store(run_id, store):
+    (store.home / "status.json").write_text("{}")
+    with pytest.raises(InputError, match="no run"):
+        store.get(run_id)
+
+
+def test_a_run_from_a_newer_release_says_so(model, store):
+    run = store.create(tiny_config(model))
+    (run.folder / "run.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match="newer"):
+        _ = run.config
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(OSError, match="full"), atomically(tmp_path / "file") as partial:
+        partial.write_text("ne")
+        raise OSError("full")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_log_reads_right_with_a_torn_line_and_after_a_rewind(tmp_path):
+    log = tmp_path / "log.jsonl"
+    for step in (1, 2, 3):
+        append_record(log, {"step": step, "value": 1.0})
+    with log.open("a") as file:
+        file.write('{"step": 4, "val')
+    assert read_columns(log)["step"].tolist() == [1, 2, 3]
+    rewind_log(log, 1)
+    for step in (2, 3, 4):
+        append_record(log, {"step": step, "value": 2.0})
+    assert read_columns(log)["value"].tolist() == [1, 2, 2, 2]
+
+
+def test_a_long_runs_curves_are_thinned_and_end_on_its_newest_step(model, store):
+    run = store.create(tiny_config(model))
+    layers = {f"rewards/{name}/mean": 2.0 for name in run.config.rewards}
+    for step in range(1, 2002):
+        append_record(run.metrics_log(), {"step": step, "reward": step % 2, **layers})
+    total, weighted, raw = charts_of(run)
+    assert len(total.curves[0].steps) <= MAX_POINTS and total.curves[0].steps[-1] == 2001
+    assert total.curves[0].smooth[-1] == pytest.approx(0.5, abs=0.01)
+    assert [(a.raw[0], b.raw[0]) for a, b in zip(raw.curves, weighted.curves, strict=True)][2:] == [
+        (2, 3),
+        (2, 6),
+    ]

@@ -1,0 +1,116 @@
+"""Prompts become the same tokens everywhere, and a reply ends where the model ends it."""
+
+import pytest
+import torch
+
+from engine.envs.contract import Problem
+from engine.envs.registry import make_environment
+from engine.errors import InputError
+from engine.evaluation.result import stored_evaluation
+from engine.inference.choices import base_choice, choose
+from engine.inference.handlers import handle
+from engine.inference.messages import ChatRequest
+from engine.models.adapters import with_adapter
+from engine.models.decoding import Decoding
+from engine.models.encoding import Encoder
+from engine.models.loading import load_base
+from engine.models.sampler import sample
+from engine.rollouts.collector import collect
+from engine.rollouts.model_actor import model_actor
+from engine.training.batches import BatchSource, Row
+from engine.training.memory_plan import MemoryPlan
+from engine.training.trainer import GrpoTrainer
+from tests.tiny import (
+    BOS,
+    END_OF_TURN,
+    EOS,
+    TEMPLATE,
+    Spaces,
+    make_tokenizer,
+    save_model,
+    tiny_config,
+    train_here,
+    with_random_adapter,
+)
+
+MESSAGES = [{"role": "user", "content": "Plan one week."}]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("{{ bos_token }}", "")])
+def test_exactly_one_bos_however_the_prompt_arrives(template):
+    tokenizer = make_tokenizer(template)
+    encoder = Encoder(tokenizer, [])
+    templated = tokenizer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
+    assert encoder.encode_prompt(MESSAGES) == encoder.encode_prompt(templated)
+    for prompt in (MESSAGES, templated, "Plan one week."):
+        ids = encoder.encode_prompt(prompt)
+        assert (ids[0], ids.count(BOS)) == (BOS, 1)
+
+
+def test_a_model_without_a_chat_template_gets_the_messages_text():
+    encoder = Encoder(make_tokenizer(None), [])
+    assert encoder.encode_prompt(MESSAGES) == encoder.encode_prompt("Plan one week.\n\n")
+    assert encoder.encode_reply("a")[-1] == EOS
+
+
+def test_a_demonstration_ends_as_the_templates_turns_do(model):
+    assert load_base(model, "cpu").encoder.encode_reply("375 sleep")[-1] == END_OF_TURN
+
+
+def test_chat_sees_the_tokens_that_training_sees(model):
+    config, decoding = tiny_config(model), Decoding(12, temperature=0)
+    env = make_environment(config.env)
+    (group,) = collect(env, [Problem(0)], model_actor(load_base(model, "cpu", "fp32"), decoding), seed=0)
+    streamed = []
+    handle(ChatRequest(base_choice(config), env.reset(0).observe(), decoding, 0), False, streamed.append)
+    assert streamed[-1] == group.rollouts[0].turns[0].response.reply
+    assert [reply.token_count for reply in streamed] == list(range(1, 13))
+
+
+def test_the_second_end_token_finishes_a_reply_in_training_evaluation_and_chat(model, store):
+    config = tiny_config(model, train__max_steps=1, sampling__temperature=0.1, eval__episodes=10)
+    run = train_here(store, config)
+    policy = with_adapter(load_base(model, "cpu", "fp32"), run.start_adapter)
+    messages = make_environment(config.env).reset(0).observe()
+    (ids,) = sample(policy, [policy.encoder.encode_prompt(messages)], [0], Decoding(8, 0))
+    assert ids[-1] == END_OF_TURN != policy.encoder.tokenizer.eos_token_id
+    assert run.metrics()[0]["completions/clipped_ratio"] == 0
+    assert stored_evaluation(run).policies["start"].layers["format_valid"] > 0.5  # a cut-off reply scores 0
+    streamed = []
+    handle(ChatRequest(choose(run, "start"), messages, Decoding(8, 0), 0), False, streamed.append)
+    assert streamed[-1].finished and "<|end|>" not in streamed[-1].text
+
+
+@pytest.mark.parametrize("settings", [{}, {"sliding_window": 16}], ids=["fast", "plain"])
+def test_the_checkpoints_sampling_settings_are_ignored(settings, tmp_path):
+    opinions = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": list(range(200))}
+    neutral, opinionated = (
+        load_base(
+            save_model(tmp_path / str(number), "mistral", generation=generation, **settings), "cpu", "fp32"
+        )
+        for number, generation in enumerate([None, opinions])
+    )
+    arguments = ([[0, 9, 9]] * 4, range(4), Decoding(16))
+    assert sample(opinionated, *arguments) == sample(neutral, *arguments)
+
+
+def test_the_real_end_token_is_trained_on_and_padding_is_not(model, store, spaces_env):
+    config = tiny_config(model, env__name="spaces", train__beta=0.0)
+    run, policy = store.create(config), with_random_adapter(load_base(model, "cpu", "fp32"))
+    assert policy.encoder.tokenizer.pad_token_id == EOS
+    trainer = GrpoTrainer(run, policy, BatchSource(run, Spaces(config.env), None), MemoryPlan(2, 1, False))
+    batch = trainer._as_tensors(
+        [Row([0, 5], [7, EOS], True, 1.0), Row([0, EOS, 6], [7, 8, 9, EOS], True, -1.0)]
+    )
+    assert batch["completion_mask"].tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
+    assert batch["prompt_mask"].tolist() == [[0, 1, 1], [1, 1, 1]]
+    ids, mask = (
+        torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], dim=1) for part in ("ids", "mask")
+    )
+    logprobs, *_ = trainer._get_per_token_logps_and_entropies(None, ids, mask, 4)
+    assert (logprobs != 0).int().tolist() == batch["completion_mask"].tolist()
+
+
+def test_a_prompt_beyond_the_context_is_refused_and_never_cut(model):
+    with pytest.raises(InputError, match="context of 1024"):
+        sample(load_base(model, "cpu"), [[5] * 1020], [0], Decoding(8))

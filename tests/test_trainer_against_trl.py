@@ -1,0 +1,129 @@
+"""The contract with the pinned TRL release: a whole accumulated step's gradients equal stock TRL's."""
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from engine.models.adapters import save_adapter
+from engine.models.decoding import Decoding
+from engine.models.loading import load_base
+from engine.rollouts.model_actor import model_actor
+from engine.training.batches import BatchSource
+from engine.training.memory_plan import MemoryPlan
+from engine.training.trainer import GrpoTrainer
+from tests.tiny import Spaces, nudge, save_model, tiny_config, with_random_adapter
+
+PROMPTS, SAMPLES, LENGTH, TEMPERATURE = 4, 4, 12, 0.8
+
+
+def gradient_of_one_step(trainer):
+    captured = []
+
+    class Capture(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            captured.extend(weight.grad.flatten() for weight in model.parameters() if weight.requires_grad)
+
+    nudge(trainer.model, seed=1)  # away from the reference, so that KL has a gradient
+    trainer.add_callback(Capture())
+    trainer.train()
+    return torch.cat(captured)
+
+
+class UnpaddedTrl(GRPOTrainer):
+    """TRL pads on the left without position ids, which is wrong for GPT-2. Here each row goes alone."""
+
+    def _get_per_token_logps_and_entropies(self, model, input_ids, attention_mask, keep, **options):
+        rows = []
+        for ids, mask in zip(input_ids, attention_mask, strict=True):
+            first = int(mask.argmax())
+            rows.append(
+                super()._get_per_token_logps_and_entropies(
+                    model, ids[None, first:], mask[None, first:], keep, **options
+                )
+            )
+        logprobs, entropies, _ = zip(*rows, strict=True)
+        return torch.cat(logprobs), None if entropies[0] is None else torch.cat(entropies), None
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "plan"),
+    [
+        *((name, {}, MemoryPlan(2, 2, False)) for name in ("llama", "qwen2", "qwen3", "gpt2")),
+        *(
+            ("llama", {"loss_type": name}, MemoryPlan(1, 4, False))
+            for name in ("grpo", "dr_grpo", "cispo", "sapo")
+        ),
+        ("llama", {"scale_rewards": "batch", "use_bias_correction_kl": False}, MemoryPlan(2, 2, True)),
+        ("llama", {"scale_rewards": "none", "mask_truncated_completions": True}, MemoryPlan(2, 2, False)),
+        # These average within a micro-batch, which TRL fills at random: only a single one is comparable.
+        ("llama", {"loss_type": "bnpo", "entropy_coef": 0.05, "beta": 0.0}, MemoryPlan(4, 1, False)),
+    ],
+    ids=str,
+)
+def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, spaces_env, monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    name = save_model(tmp_path / "base", model_type, stop_often=True)
+    settings = {"beta": 0.5, "max_grad_norm": 0.0, "max_steps": 1} | settings
+    config = tiny_config(
+        name,
+        env__name="spaces",
+        sampling__max_completion_length=LENGTH,
+        sampling__temperature=TEMPERATURE,
+        train__prompts_per_step=PROMPTS,
+        **{f"train__{key}": value for key, value in settings.items()},
+    )
+    run, policy = store.create(config), with_random_adapter(load_base(name, "cpu", "fp32"))
+    assert policy.fast
+    save_adapter(policy.model, tmp_path / "start")
+    responses, act = [], model_actor(policy, Decoding.of(config.sampling))
+
+    def recording(requests):
+        responses.extend(act(requests))
+        return responses
+
+    ours = gradient_of_one_step(
+        GrpoTrainer(run, policy, BatchSource(run, Spaces(config.env), recording), plan)
+    )
+    assert len({len(each.prompt_ids) for each in responses}) > 1
+    assert {each.reply.finished for each in responses} == {True, False}
+
+    def layer(layer_name):
+        return lambda **_: [
+            Spaces(config.env).reset(0).step(each.reply).layers[layer_name] for each in responses
+        ]
+
+    stock = (UnpaddedTrl if model_type == "gpt2" else GRPOTrainer)(
+        model=PeftModel.from_pretrained(
+            AutoModelForCausalLM.from_pretrained(name), tmp_path / "start", is_trainable=True
+        ),
+        processing_class=AutoTokenizer.from_pretrained(name),
+        reward_funcs=[layer(each) for each in config.rewards],
+        train_dataset=Dataset.from_dict({"prompt": ["unused"] * PROMPTS}),
+        rollout_func=lambda *_: {
+            "prompt_ids": [each.prompt_ids for each in responses],
+            "completion_ids": [each.completion_ids for each in responses],
+            "logprobs": None,
+        },
+        args=GRPOConfig(
+            output_dir=tmp_path / "stock",
+            use_cpu=True,
+            bf16=False,
+            gradient_checkpointing=False,
+            disable_dropout=True,
+            save_strategy="no",
+            report_to="none",
+            reward_weights=list(config.rewards.values()),
+            num_generations=SAMPLES,
+            max_completion_length=LENGTH,
+            temperature=TEMPERATURE,
+            per_device_train_batch_size=plan.prompts_per_micro_batch * SAMPLES,
+            gradient_accumulation_steps=plan.micro_batches,
+            **settings,
+        ),
+    )
+    expected = gradient_of_one_step(stock)
+    assert expected.norm() > 1e-3
+    assert (ours - expected).norm() < 1e-4 * expected.norm()

@@ -1,0 +1,76 @@
+"""Curves in, Plotly figures out, and the component that draws them."""
+
+import json
+from pathlib import Path
+from urllib.parse import quote
+
+import gradio as gr
+import plotly
+import plotly.graph_objects as go
+
+from engine.runs.curves import Chart
+
+PLOTLY_JS = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
+INK = "#8b8f98"  # legible on light and dark
+GRID = "rgba(139, 143, 152, 0.2)"
+
+
+def figure(chart: Chart, run_id: str) -> go.Figure:
+    traces = []
+    for curve in chart.curves:
+        shared = {"x": curve.steps, "name": curve.name, "legendgroup": curve.name}
+        traces += [
+            go.Scatter(
+                **shared,
+                y=curve.raw,
+                mode="markers",
+                marker={"color": curve.colour, "size": 4, "opacity": 0.3},
+                showlegend=False,
+                hoverinfo="skip",
+            ),
+            go.Scatter(
+                **shared,
+                y=curve.smooth,
+                customdata=curve.raw,
+                mode="lines",
+                line={"color": curve.colour, "width": 2},
+                hovertemplate="%{y:.3g} (this step %{customdata:.3g})",
+            ),
+        ]
+    axis = {"gridcolor": GRID, "zerolinecolor": GRID, "automargin": True}
+    layout = {
+        "template": "none",
+        "font": {"color": INK, "family": "system-ui, sans-serif", "size": 12},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "margin": {"l": 40, "r": 12, "t": 8, "b": 36},
+        "xaxis": axis | {"title": {"text": chart.x_title, "standoff": 4}},
+        "yaxis": axis,
+        "showlegend": len(chart.curves) > 1,
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font": {"size": 11}},
+        "hovermode": "x unified",
+        "hoverlabel": {"bgcolor": "#1f2937", "font": {"color": "#f3f4f6"}},
+        "uirevision": run_id,  # zoom and hidden traces last as long as this does
+    }
+    return go.Figure(traces, layout)
+
+
+def charts_value(charts: list[Chart], run_id: str) -> str:
+    drawn = [
+        {"key": each.key, "title": each.title, **json.loads(figure(each, run_id).to_json())}
+        for each in charts
+    ]
+    return json.dumps(drawn)
+
+
+def charts_component() -> gr.HTML:
+    """Updates each plot in place. gr.Plot would rebuild it, losing the zoom and leaking styles."""
+    gr.set_static_paths([PLOTLY_JS])
+    return gr.HTML(
+        "[]",
+        html_template='<div class="charts-host"></div>',
+        js_on_load=(Path(__file__).parent / "static" / "charts.js").read_text(encoding="utf-8"),
+        head=f'<script src="gradio_api/file={quote(PLOTLY_JS.as_posix())}"></script>',
+        apply_default_css=False,
+        elem_id="charts",
+    )

@@ -1,0 +1,74 @@
+"""Choosing who is in a pane: any run's base, start or checkpoint, or one of a tab's own players."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gradio as gr
+
+from engine.config import RunConfig
+from engine.inference.choices import base_choice, checkpoint_names, choose
+from engine.inference.messages import ModelChoice
+from ui.context import Context, run_choices
+
+
+class Picker:
+    def __init__(
+        self,
+        context: Context,
+        tab: gr.Tab,
+        name: str,
+        preferred: tuple[str, ...],
+        others: Callable[[RunConfig], list[str]] = lambda _: [],
+    ) -> None:
+        """Opens on the first of `preferred` that the run has."""
+        self.context, self.preferred, self.others = context, preferred, others
+        with gr.Row():
+            self.which = gr.Dropdown([], label=name, allow_custom_value=True, min_width=140, scale=2)
+            self.run = gr.Dropdown([], label="From run", allow_custom_value=True, min_width=200, scale=3)
+        followed = gr.State()
+        own = [self.run, self.which]
+        gr.on(
+            [tab.select, context.selected.change],
+            self._follow,
+            [context.selected, followed, *own],
+            [*own, followed],
+            trigger_mode="always_last",
+            **context.QUIET,
+        )
+        self.run.input(self._offer, [context.selected, *own], self.which, **context.QUIET)
+        # A run in progress keeps adding checkpoints.
+        self.which.focus(
+            lambda *ids: gr.update(choices=self._names(*ids)),
+            [context.selected, self.run],
+            self.which,
+            **context.QUIET,
+        )
+
+    def model(self, values: dict[Any, Any]) -> ModelChoice:
+        run = self.context.find(values[self.run])
+        return choose(run, values[self.which]) if run else base_choice(self.context.config_of(None))
+
+    def _names(self, selected: str | None, run_id: str | None) -> list[str]:
+        run = self.context.find(run_id)
+        return [*(checkpoint_names(run) if run else ["base"]), *self.others(self.context.config_of(selected))]
+
+    def _default(self, names: list[str]) -> str:
+        return next((name for name in self.preferred if name in names), names[0])
+
+    def _offer(self, selected: str | None, run_id: str | None, current: str | None) -> Any:
+        names = self._names(selected, run_id)
+        return gr.update(choices=names, value=current if current in names else self._default(names))
+
+    def _follow(
+        self, selected: str | None, followed: Any, run_id: str | None, current: str | None
+    ) -> tuple[Any, ...]:
+        """Move to a newly selected run, or to a better default, but keep what the person chose."""
+        earlier_run, earlier_default = followed or ("", None)
+        default = self._default(self._names(selected, selected))
+        if selected != earlier_run:
+            run_id, current = selected, default
+        elif run_id == selected and current == earlier_default:
+            current = default
+        runs = run_choices(self.context.store)
+        run_update = gr.update(choices=runs, value=run_id, visible=bool(runs))
+        return run_update, self._offer(selected, run_id, current), (selected, default)

@@ -1,0 +1,54 @@
+"""One side of Play: what has happened so far, and how it is shown."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from engine.envs.contract import Outcome, Reply, weighted_total
+from engine.inference.messages import Scene
+from ui.markup import Html, layer_labels, policy_label, prompt_box, reply_cell, score_cell, table, tag
+
+
+@dataclass
+class Side:
+    label: str
+    weights: dict[str, float]
+    scene: Scene | None = None
+    turns: list[tuple[Reply, Outcome]] = field(default_factory=list)
+
+    @property
+    def history(self) -> tuple[Reply, ...]:
+        return tuple(reply for reply, _ in self.turns)
+
+    def enter(self, scene: Scene) -> None:
+        self.scene = scene
+        if scene.turn:
+            self.turns.append(scene.turn)
+
+    def view(self, reveal: bool) -> Html:
+        if self.scene is None:
+            return Html("")
+        returns = list(
+            accumulate((weighted_total(outcome.layers, self.weights) for _, outcome in self.turns), initial=0)
+        )
+        rows = [
+            [
+                str(step),
+                reply_cell(reply.text, reply.finished),
+                outcome.action or "none",
+                *(score_cell(outcome.layers.get(name)) for name in self.weights),
+                score_cell(returns[step]),
+            ]
+            for step, (reply, outcome) in enumerate(self.turns, start=1)
+        ]
+        header = ["#", "Reply", "Parsed", *layer_labels(list(self.weights)), "Return"]
+        steps = f"{len(rows)} step{'' if len(rows) == 1 else 's'}"
+        over = self.scene.prompt is None
+        return tag(
+            "div",
+            tag("p", policy_label(self.label), css="muted"),
+            tag("h3", f"{'Final return' if over else 'Return'} {returns[-1]:.2f} after {steps}"),
+            tag("div", Html(self.scene.revealed_picture if reveal else self.scene.picture), css="picture"),
+            "" if self.scene.prompt is None else prompt_box(self.scene.prompt),
+            table(header, rows[::-1]) if rows else "",
+            css="card",
+        )

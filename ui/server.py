@@ -1,0 +1,70 @@
+"""Serving the web app, with the engine thread and the inference process around it."""
+
+import os
+import secrets
+import signal
+import threading
+from pathlib import Path
+
+import gradio as gr
+
+from engine.errors import InputError
+from engine.inference.client import Inference
+from engine.runs.engine_thread import EngineThread
+from engine.runs.store import RunStore
+from ui.page import build_page
+
+LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+THEME = gr.themes.Default(
+    primary_hue="indigo", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
+)
+
+
+def serve(host: str | None = None, port: int | None = None, open_browser: bool = False) -> None:
+    host = host or os.environ.get("GRADIO_SERVER_NAME") or LOOPBACK[0]
+    store = RunStore()
+    inference = Inference(store)
+    page = build_page(store, inference)
+    try:
+        _, url, _ = page.launch(
+            server_name=host,
+            server_port=port,
+            auth=None if host in LOOPBACK else _new_login(),
+            inbrowser=open_browser,
+            prevent_thread_lock=True,
+            quiet=True,
+            share=False,
+            run_history=False,  # it would record the token box
+            ssr_mode=False,
+            footer_links=[],
+            theme=THEME,
+            css_paths=Path(__file__).parent / "static" / "style.css",
+        )
+    except (OSError, OverflowError) as error:
+        raise InputError(f"--host, --port: cannot listen on {host}:{port or 7860}. {error}") from None
+    engine = EngineThread(store, before_launch=inference.give_up_gpu)
+    engine.start()
+    print(f"GRPO Lab is at {url}\nRuns are kept in {store.folder}", flush=True)
+    _wait_for_a_signal()
+    print("Closing. A run in progress saves a checkpoint first.", flush=True)
+    engine.close()
+    inference.close()
+    page.close(verbose=False)
+
+
+def _new_login() -> tuple[str, str]:
+    """Whoever reaches the app can use this machine's disk and Hub token."""
+    password = secrets.token_urlsafe(12)
+    print(f"Sign in as owner with the password {password}", flush=True)
+    return "owner", password
+
+
+def _wait_for_a_signal() -> None:
+    asked = threading.Event()
+    earlier = {
+        number: signal.signal(number, lambda *_: asked.set()) for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    while not asked.wait(0.5):  # Windows delivers no signal during an endless wait
+        pass
+    for number, handler in earlier.items():
+        signal.signal(number, handler)

@@ -1,0 +1,38 @@
+// Runs once for the charts component. Gradio provides `element`, `props` and `watch`.
+// The grid sits beside the component's own element, whose content Gradio resets at each update.
+const grid = document.createElement("div");
+grid.className = "charts";
+element.after(grid);
+const cards = new Map();
+const resizer = new ResizeObserver((entries) => {
+  for (const { target } of entries) if (target.offsetWidth && target.data) Plotly.Plots.resize(target);
+});
+
+function newCard(key) {
+  const card = document.createElement("figure");
+  card.dataset.key = key;
+  card.append(document.createElement("figcaption"), document.createElement("div"));
+  resizer.observe(card.lastChild);
+  cards.set(key, card);
+  return card;
+}
+
+function draw() {
+  const charts = JSON.parse(props.value);
+  for (const [key, card] of cards) {
+    if (charts.some((chart) => chart.key === key)) continue;
+    resizer.unobserve(card.lastChild);
+    Plotly.purge(card.lastChild);
+    card.remove();
+    cards.delete(key);
+  }
+  const wanted = charts.map(({ key }) => cards.get(key) ?? newCard(key));
+  if (wanted.some((card, place) => grid.children[place] !== card)) grid.append(...wanted);
+  charts.forEach(({ title, data, layout }, place) => {
+    wanted[place].firstChild.textContent = title;
+    Plotly.react(wanted[place].lastChild, data, layout, { displayModeBar: false });
+  });
+}
+
+watch("value", draw);
+draw();

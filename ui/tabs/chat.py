@@ -1,0 +1,138 @@
+"""Chat: one message, two models, the same settings and random seed."""
+
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+import gradio as gr
+
+from engine.envs.contract import Message, Reply
+from engine.errors import InputError, LabError
+from engine.inference.messages import ChatRequest, SamplePromptRequest
+from engine.models.decoding import Decoding
+from engine.seeds import derive_seed
+from ui.context import Context
+from ui.markup import Html, note, policy_label, tag
+from ui.picker import Picker
+
+EMPTY = note("Send a message to both models, or try a prompt from the environment.")
+MAX_MESSAGE_CHARACTERS = 200_000
+
+
+@dataclass
+class Exchange:
+    message: str
+    author: str
+    reply: Reply | None = None
+
+
+@dataclass
+class Conversation:
+    exchanges: list[Exchange] = field(default_factory=list)
+
+    def messages(self, system: str) -> list[Message]:
+        messages = [{"role": "system", "content": system}] if system.strip() else []
+        for exchange in self.exchanges:
+            messages.append({"role": "user", "content": exchange.message})
+            if exchange.reply:
+                messages.append({"role": "assistant", "content": exchange.reply.text})
+        return messages
+
+    def view(self, streaming: bool = False) -> Html:
+        bubbles = []
+        for exchange in self.exchanges:
+            reply, live = exchange.reply, streaming and exchange is self.exchanges[-1]
+            cut = reply is not None and not reply.finished and not live
+            bubbles += [
+                tag("div", exchange.message, css="bubble user"),
+                tag(
+                    "div",
+                    tag("small", policy_label(exchange.author), css="muted"),
+                    tag("span", reply.text, css="text") if reply else tag("em", "Loading the model…"),
+                    tag("small", "Cut off at the length limit", css="muted") if cut else "",
+                    css="bubble assistant",
+                ),
+            ]
+        return tag("div", tag("div", *bubbles), css="card conversation") if bubbles else EMPTY
+
+
+def build(context: Context, tab: gr.Tab) -> None:
+    pickers, panes = [], []
+    with gr.Row():
+        for side, preferred in (("Left", ("base",)), ("Right", ("latest", "start"))):
+            with gr.Column():
+                pickers.append(Picker(context, tab, f"{side} model", preferred))
+                panes.append(gr.HTML(EMPTY, elem_id=f"chat-{side.lower()}"))
+    problem = gr.HTML(elem_id="chat-problem")
+    message = gr.Textbox(
+        label="Message", placeholder="Enter sends; Shift+Enter starts a new line.", max_lines=8
+    )
+    with gr.Row():
+        send = gr.Button("Send to both", variant="primary", scale=2)
+        example = gr.Button("Try an environment prompt")
+        clear = gr.Button("Clear")
+    with gr.Accordion("Settings for both models", open=False):
+        system = gr.Textbox(label="System prompt", info="Empty leaves it to the model's chat template.")
+        with gr.Row():
+            temperature = gr.Slider(
+                0, 2, 0.7, step=0.05, label="Temperature", info="0 takes the likeliest token."
+            )
+            top_p = gr.Slider(
+                0.05, 1, 1, step=0.05, label="Top-p", info="The share of probability sampled from."
+            )
+            length = gr.Slider(1, 2048, 128, step=1, label="Reply tokens", info="A longer reply is cut off.")
+            seed = gr.Number(
+                0, precision=0, label="Random seed", info="The same seed repeats the same replies."
+            )
+    state = gr.State([Conversation(), Conversation()])
+
+    def converse(values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+        text, earlier = values[message], values[state]
+        if not text.strip():
+            yield {problem: ""}
+            return
+        try:
+            if len(text) > MAX_MESSAGE_CHARACTERS:
+                raise InputError(f"A message can have at most {MAX_MESSAGE_CHARACTERS:,} characters.")
+            choices = [picker.model(values) for picker in pickers]
+            talks = [
+                Conversation([*talk.exchanges, Exchange(text, choice.label)])
+                for talk, choice in zip(earlier, choices, strict=True)
+            ]
+            yield show(talks, streaming=True) | {message: "", problem: ""}
+            decoding = Decoding(int(values[length]), values[temperature], values[top_p])
+            turn_seed = derive_seed(values[seed] or 0, len(talks[0].exchanges))
+            streams = [
+                context.inference.stream(
+                    ChatRequest(choice, talk.messages(values[system]), decoding, turn_seed)
+                )
+                for talk, choice in zip(talks, choices, strict=True)
+            ]
+            for replies in zip_longest(*streams):
+                for talk, reply in zip(talks, replies, strict=True):
+                    talk.exchanges[-1].reply = reply or talk.exchanges[-1].reply
+                yield show(talks, streaming=True)
+            yield show(talks) | {state: talks}
+        except LabError as error:
+            yield show(earlier) | {message: text, problem: note(str(error), "bad")}
+
+    def show(talks: list[Conversation], streaming: bool = False) -> dict[Any, Any]:
+        return {pane: talk.view(streaming) for pane, talk in zip(panes, talks, strict=True)}
+
+    def start_over() -> dict[Any, Any]:
+        talks = [Conversation(), Conversation()]
+        return show(talks) | {state: talks, problem: ""}
+
+    def offer_prompt(run_id: str | None) -> dict[Any, Any]:
+        """In a new conversation, as the model met such prompts in training."""
+        request = SamplePromptRequest(context.config_of(run_id), secrets.randbelow(1000))
+        return start_over() | {message: next(context.inference.stream(request))}
+
+    inputs = {message, state, system, temperature, top_p, length, seed}
+    inputs |= {control for picker in pickers for control in (picker.run, picker.which)}
+    outputs = [*panes, message, problem, state]
+    sending = gr.on([send.click, message.submit], converse, inputs, outputs, **context.QUIET)
+    clear.click(start_over, outputs=outputs, cancels=sending, **context.QUIET)
+    example.click(offer_prompt, context.selected, outputs, cancels=sending, **context.QUIET)

@@ -1,0 +1,122 @@
+"""Play: two policies step the same seeded episode, side by side."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import gradio as gr
+
+from engine.config import RunConfig
+from engine.envs.contract import Reply
+from engine.envs.registry import make_environment
+from engine.errors import InputError, LabError
+from engine.inference.messages import ModelChoice, PlayRequest, Scripted
+from ui.context import Context
+from ui.markup import note
+from ui.picker import Picker
+from ui.play_view import Side
+
+PERSON = "you"
+Player = ModelChoice | Scripted | Reply | None
+
+
+@dataclass
+class Match:
+    """Changed in place, so that the turns played before a cancel are kept."""
+
+    terms: tuple[Any, ...] = ()  # a change to any of them starts the episode again
+    sides: list[Side] = field(default_factory=list)
+
+
+def _other_players(config: RunConfig) -> list[str]:
+    return [PERSON, "constant", *make_environment(config.env).scripted_policies()]
+
+
+def build(context: Context, tab: gr.Tab) -> None:
+    with gr.Row(equal_height=True):
+        episode = gr.Number(
+            0, precision=0, label="Episode", info="Each number is a held-out world.", min_width=120
+        )
+        greedy = gr.Checkbox(label="Greedy", info="Models take their likeliest token.", min_width=120)
+        reveal = gr.Checkbox(
+            label="Reveal hidden state", info="What no policy but the oracle sees.", min_width=120
+        )
+    with gr.Row():
+        step = gr.Button("Step", variant="primary")
+        finish = gr.Button("Play to the end")
+        restart = gr.Button("Restart")
+    problem = gr.HTML(elem_id="play-problem")
+    pickers, boxes, panes = [], [], []
+    with gr.Row():
+        for side, preferred in (("Left", ("base",)), ("Right", ("latest", "start", "heuristic"))):
+            with gr.Column():
+                pickers.append(Picker(context, tab, f"{side} player", preferred, _other_players))
+                boxes.append(gr.Textbox(label=f"Your reply ({side.lower()})", visible=False, max_lines=4))
+                panes.append(gr.HTML(elem_id=f"play-{side.lower()}"))
+    state = gr.State(Match())
+
+    def player_of(
+        values: dict[Any, Any], side: int, config: RunConfig, steps: int | None
+    ) -> tuple[str, Player]:
+        name, typed = values[pickers[side].which], values[boxes[side]]
+        if name == PERSON:
+            if steps == 1 and not typed.strip():
+                raise InputError("Type your reply first, or choose another player.")
+            return "You", Reply(typed) if steps == 1 else None
+        if name in _other_players(config):
+            return f"Scripted: {name}", Scripted(name)
+        choice = pickers[side].model(values)
+        return choice.label, choice
+
+    def advance(steps: int | None, again: bool, values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+        match, config = values[state], context.config_of(values[context.selected])
+        names = [(values[picker.run], values[picker.which]) for picker in pickers]
+        if not all(which for _, which in names):
+            yield {problem: ""}  # the pickers are still being filled, which will bring us back here
+            return
+        hint = make_environment(config.env).reply_hint
+        yield {problem: ""} | {
+            box: gr.update(visible=which == PERSON, info=hint)
+            for box, (_, which) in zip(boxes, names, strict=True)
+        }
+        try:
+            if values[episode] is None or values[episode] < 0:
+                raise InputError("Episode: give a whole number from 0 up.")
+            players = [player_of(values, side, config, steps) for side in range(len(pickers))]
+            terms = (values[context.selected], values[episode], names)
+            if again or terms != match.terms:
+                match.terms, match.sides = terms, [Side(label, config.rewards) for label, _ in players]
+            sides, streams = match.sides, []
+            for side, (label, player) in zip(sides, players, strict=True):
+                side.label = label
+                acting = None if steps == 0 else player
+                request = PlayRequest(config, values[episode], side.history, acting, steps, values[greedy])
+                streams.append(context.inference.stream(request))
+            for scenes in zip_longest(*streams):
+                for side, scene in zip(sides, scenes, strict=True):
+                    if scene:
+                        side.enter(scene)
+                yield show(sides, values[reveal]) | {problem: "" if steps == 0 else note("Playing…", "busy")}
+            yield {problem: ""} | (dict.fromkeys(boxes, "") if steps == 1 else {})
+        except LabError as error:
+            yield {problem: note(str(error), "bad")}
+
+    def show(sides: list[Side], revealed: bool) -> dict[Any, Any]:
+        return {pane: side.view(revealed) for pane, side in zip(panes, sides, strict=False)}
+
+    choosers = [control for picker in pickers for control in (picker.run, picker.which)]
+    wiring = {
+        "inputs": {context.selected, episode, greedy, reveal, state, *boxes, *choosers},
+        "outputs": [problem, *boxes, *panes],
+        **context.QUIET,
+    }
+    moves = [step.click, *(box.submit for box in boxes)]
+    playing = [
+        gr.on(moves, partial(advance, 1, False), **wiring),
+        finish.click(partial(advance, None, False), **wiring),
+    ]
+    restart.click(partial(advance, 0, True), cancels=playing, **wiring)
+    changes = [tab.select, episode.change, reveal.change, *(control.change for control in choosers)]
+    gr.on(changes, partial(advance, 0, False), trigger_mode="always_last", cancels=playing, **wiring)
