@@ -32,7 +32,7 @@ def announce(tokens: float, groups_without_signal: float) -> None:
     print(MARK + json.dumps(facts), flush=True)
 
 
-def run_grpo_lab(model: str, shape: Shape, steps: int, scratch: Path) -> None:
+def run_grpo_lab(model: str, shape: Shape, steps: int, scratch: Path, **settings: str) -> None:
     """The product's own worker, run folder and logs included."""
 
     class OneReply(Episode):
@@ -80,7 +80,7 @@ def run_grpo_lab(model: str, shape: Shape, steps: int, scratch: Path) -> None:
         "lora": {"rank": workload.RANK, "alpha": workload.ALPHA},
         "eval": {"episodes": 0},
     }
-    work(Announcer(RunStore(scratch).create(parse_config(tables))))
+    work(Announcer(RunStore(scratch).create(parse_config(tables | settings))))
 
 
 def run_trl(model: str, shape: Shape, steps: int, scratch: Path, micro_batch: int, autocast: bool) -> None:
@@ -123,9 +123,7 @@ def run_trl(model: str, shape: Shape, steps: int, scratch: Path, micro_batch: in
         model=AutoModelForCausalLM.from_pretrained(model, dtype=dtype),
         reward_funcs=arbitrary,
         args=arguments,
-        train_dataset=Dataset.from_list(
-            [{"prompt": workload.prompt(shape, n)} for n in range(steps * shape.prompts)]
-        ),
+        train_dataset=Dataset.from_list([{"prompt": workload.prompt(shape, n)} for n in range(steps * shape.prompts)]),
         peft_config=LoraConfig(
             task_type="CAUSAL_LM", r=workload.RANK, lora_alpha=workload.ALPHA, target_modules="all-linear"
         ),
@@ -133,12 +131,10 @@ def run_trl(model: str, shape: Shape, steps: int, scratch: Path, micro_batch: in
     ).train()
 
 
-def main(model: str, shape: str, steps: str, trl_settings: str | None = None) -> None:
+def main(contender: str, model: str, shape: str, steps: str, settings: str) -> None:
+    train: Any = {"GRPO Lab": run_grpo_lab, "TRL": run_trl}[contender]
     with tempfile.TemporaryDirectory() as scratch:
-        if trl_settings is None:
-            run_grpo_lab(model, SHAPES[shape], int(steps), Path(scratch))
-        else:
-            run_trl(model, SHAPES[shape], int(steps), Path(scratch), **json.loads(trl_settings))
+        train(model, SHAPES[shape], int(steps), Path(scratch), **json.loads(settings))
 
 
 if __name__ == "__main__":

@@ -36,12 +36,10 @@ class Measurement(NamedTuple):
         )
 
 
-def measure(steps: int, model: str, shape: str, *trl_settings: str) -> Measurement:
+def measure(contender: str, model: str, shape: str, steps: int, **settings: object) -> Measurement:
     began, ends, facts, chatter, resident = time.perf_counter(), [], [], [], [0]
-    arguments = (model, shape, str(steps), *trl_settings)
-    with start_module(
-        "benchmarks.contenders", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    ) as child:
+    arguments = (contender, model, shape, str(steps), json.dumps(settings))
+    with start_module("benchmarks.contenders", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
         threading.Thread(target=_watch_memory, args=[child.pid, resident], daemon=True).start()
         for line in map(bytes.decode, child.stdout or ()):
             if MARK in line:
@@ -52,7 +50,9 @@ def measure(steps: int, model: str, shape: str, *trl_settings: str) -> Measureme
         raise RuntimeError(f"The contender failed, or a group's rewards were all equal:\n{''.join(chatter)}")
     later_steps = [end - start for start, end in pairwise(ends)]
     tokens = sum(step["tokens"] for step in facts)
-    return Measurement(ends[0] - began, later_steps, facts[-1]["gpu_bytes"] or resident[0], tokens)
+    result = Measurement(ends[0] - began, later_steps, facts[-1]["gpu_bytes"] or resident[0], tokens)
+    print(f"{contender:9}{json.dumps(settings):40}{result}", flush=True)
+    return result
 
 
 def _watch_memory(pid: int, peak: list[int]) -> None:
@@ -67,31 +67,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--shape", choices=list(SHAPES), default="long-prompts")
-    parser.add_argument("--steps", type=int, default=4, help="the first is warm-up")
-    parser.add_argument(
-        "--micro-batches", type=int, nargs="+", default=[16, 8, 4, 2, 1], help="TRL's, to try"
-    )
+    parser.add_argument("--steps", type=int, default=3, help="the first is warm-up")
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[16, 4, 1], help="TRL's, to try")
     options = parser.parse_args()
     print(f"{options.model}, {SHAPES[options.shape]}, {describe_hardware()}", flush=True)
 
     with tempfile.TemporaryDirectory() as model:
         save_model_that_never_stops(options.model, model)
-        ours = measure(options.steps, model, options.shape)
-        print(f"{'GRPO Lab':46}{ours}", flush=True)
-        stock = []
-        for micro_batch in options.micro_batches:
-            for autocast in (True, False):
-                settings = json.dumps({"micro_batch": micro_batch, "autocast": autocast})
-                stock.append(measure(options.steps, model, options.shape, settings))
-                print(f"TRL {settings:42}{stock[-1]}", flush=True)
-                if stock[-1].tokens != ours.tokens:
-                    raise RuntimeError("The token counts differ, so the times cannot be compared.")
-
+        job = (model, options.shape, options.steps)
+        ours = {mode: measure("GRPO Lab", *job, gradient_checkpointing=mode) for mode in ("auto", "on", "off")}
+        stock = [
+            measure("TRL", *job, micro_batch=micro_batch, autocast=autocast)
+            for micro_batch in options.micro_batches
+            for autocast in (True, False)
+        ]
+    if len({each.tokens for each in [*ours.values(), *stock]}) > 1:
+        raise RuntimeError("The token counts differ, so the times cannot be compared.")
     fastest = min(stock, key=lambda each: median(each.steps))
-    print(
-        f"Against TRL at its fastest: {median(fastest.steps) / median(ours.steps):.1f}× the speed, "
-        f"in {ours.peak_bytes / fastest.peak_bytes:.2f} of the peak memory."
-    )
+    for mode, each in ours.items():
+        print(
+            f"Against TRL at its fastest, with gradient checkpointing {mode}: "
+            f"{median(fastest.steps) / median(each.steps):.1f}× the speed, "
+            f"{each.peak_bytes / fastest.peak_bytes:.2f} of the peak memory."
+        )
 
 
 if __name__ == "__main__":

@@ -34,8 +34,7 @@ SHAPES: Mapping[str, Shape] = {
 def prompt(shape: Shape, index: int) -> str:
     words = WORDS.split()
     return " ".join(
-        seeded("shared").choices(words, k=shape.shared_tokens)
-        + seeded(index).choices(words, k=shape.own_tokens)
+        seeded("shared").choices(words, k=shape.shared_tokens) + seeded(index).choices(words, k=shape.own_tokens)
     )
 
 

@@ -47,25 +47,17 @@ class Train(Settings):
     lr_scheduler_type: Literal["linear", "cosine", "constant_with_warmup"] = setting(
         "linear", "Rate schedule", "How the rate falls after warm-up."
     )
-    warmup_ratio: float = setting(
-        0.0, "Warm-up share", "The share of steps over which the rate rises.", ge=0, lt=1
-    )
+    warmup_ratio: float = setting(0.0, "Warm-up share", "The share of steps over which the rate rises.", ge=0, lt=1)
     optim: Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"] = setting(
         "adamw_torch_fused", "Optimiser", "Fused AdamW is the same as AdamW, but faster."
     )
-    weight_decay: float = setting(
-        0.0, "Weight decay", "Pulls the adapter's weights towards zero.", ge=0, le=1
-    )
+    weight_decay: float = setting(0.0, "Weight decay", "Pulls the adapter's weights towards zero.", ge=0, le=1)
     max_grad_norm: float = setting(1.0, "Gradient clip", "A larger gradient is scaled down; 0 is off.", ge=0)
-    beta: float = setting(
-        0.04, "KL weight (β)", "Holds the model near its start; 0 is off, and faster.", ge=0
-    )
+    beta: float = setting(0.04, "KL weight (β)", "Holds the model near its start; 0 is off, and faster.", ge=0)
     use_bias_correction_kl: bool = setting(
         True, "Bias-corrected KL", "TRL's unbiased KL gradient. Off gives the plain k3 estimator."
     )
-    entropy_coef: float = setting(
-        0.0, "Entropy bonus", "Keeps samples varied, so that groups have signal.", ge=0
-    )
+    entropy_coef: float = setting(0.0, "Entropy bonus", "Keeps samples varied, so that groups have signal.", ge=0)
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"] = setting(
         "dapo", "Loss variant", "As in TRL. dapo weighs tokens equally, grpo completions."
     )
@@ -96,22 +88,16 @@ class Train(Settings):
 
 
 class Lora(Settings):
-    rank: int = setting(
-        8, "LoRA rank", "The adapter's size. A starting adapter keeps its own.", ge=1, le=1024
-    )
+    rank: int = setting(8, "LoRA rank", "The adapter's size. A starting adapter keeps its own.", ge=1, le=1024)
     alpha: float = setting(16.0, "LoRA alpha", "The adapter's effect is scaled by alpha / rank.", gt=0)
 
 
 class Eval(Settings):
-    episodes: int = setting(
-        200, "Held-out problems", "Evaluated when training ends; 0 is off.", ge=0, le=100_000
-    )
+    episodes: int = setting(200, "Held-out problems", "Evaluated when training ends; 0 is off.", ge=0, le=100_000)
     mode: Literal["decisions", "episodes"] = setting(
         "decisions", "Evaluate on", "One decision from a state of each held-out seed, or its whole episode."
     )
-    greedy: bool = setting(
-        False, "Greedy decoding", "Take the likeliest token instead of sampling as in training."
-    )
+    greedy: bool = setting(False, "Greedy decoding", "Take the likeliest token instead of sampling as in training.")
     split: Literal["test", "validation"] = setting(
         "test", "Held-out split", "Tune settings on validation, and keep test for the final word."
     )
@@ -135,6 +121,11 @@ class RunConfig(Settings):
     )
     precision: Literal["auto", "bf16", "fp32"] = setting(
         "auto", "Precision", "Of the frozen weights. Auto takes bf16 where the hardware is fast at it."
+    )
+    gradient_checkpointing: Literal["auto", "on", "off"] = setting(
+        "auto",
+        "Gradient checkpointing",
+        "Recompute activations: far less memory, for about a fifth more time.",
     )
     env: SerializeAsAny[EnvOptions]
     rewards: dict[str, float] = Field(default_factory=dict, validate_default=True)

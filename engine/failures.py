@@ -37,9 +37,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 def _recognise(error: BaseException) -> Failure | None:
     text = str(error).lower()
     if isinstance(error, GatedRepoError):
-        return Failure(
-            cause="The model is gated.", remedy=f"Accept its terms on its Hub page, and {SIGN_IN}."
-        )
+        return Failure(cause="The model is gated.", remedy=f"Accept its terms on its Hub page, and {SIGN_IN}.")
     if isinstance(error, HfHubHTTPError):
         status, path = error.response.status_code, error.response.url.path
         if isinstance(error, RepositoryNotFoundError) or status in (401, 403, 404):
@@ -60,9 +58,7 @@ def _recognise(error: BaseException) -> Failure | None:
             "completion tokens or a smaller model.",
         )
     if getattr(error, "errno", None) == errno.ENOSPC or "no space left" in text:
-        return Failure(
-            cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole."
-        )
+        return Failure(cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole.")
     if isinstance(error, FloatingPointError):
         return Failure(cause=f"Training diverged: {error}.", remedy="Start a run with a lower learning rate.")
     return None

@@ -10,6 +10,8 @@ CHILD_ENVIRONMENT = {
     # By default glibc hands each large tensor's pages back to the system, and faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    # Its caches of small blocks keep freed tensors from merging, which wastes a sixth of the peak.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-expect.set_options(timeout=90_000)
+expect.set_options(timeout=60_000)
 
 
 @contextmanager

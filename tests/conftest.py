@@ -48,14 +48,19 @@ def spaces_env(monkeypatch):
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-llama", teach=True)
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-llama")
 
 
 @pytest.fixture(scope="session")
-def finished_run(model, tmp_path_factory):
+def rhythm_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("models") / "tiny-rhythm", teach=True, initializer_range=0.05)
+
+
+@pytest.fixture(scope="session")
+def finished_run(rhythm_model, tmp_path_factory):
     """Warm-started, trained and evaluated on Rhythm. Tests must not change it."""
     config = tiny.tiny_config(
-        model,
+        rhythm_model,
         warm_start__steps=10,
         warm_start__learning_rate=3e-3,
         train__save_steps=2,

@@ -50,9 +50,7 @@ class Handler(BaseHTTPRequestHandler):
                 if "repo" in arguments:
                     repo = self.server.repos.get(arguments["repo"])
                     if repo is None or (repo.private and not signed_in):
-                        return self.answer(
-                            {"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"}
-                        )
+                        return self.answer({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
                     self.repo_id, arguments["repo"] = arguments["repo"], repo
                 return action(self, **arguments)
         return self.answer({"error": f"no route for {path}"}, 404)
@@ -96,16 +94,12 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": repo.sha}
         if name not in repo.files:
             return self.answer({"error": "Entry not found"}, 404, headers | {"X-Error-Code": "EntryNotFound"})
-        return self.answer(
-            repo.files[name], 200, headers | {"ETag": hashlib.sha1(repo.files[name]).hexdigest()}
-        )
+        return self.answer(repo.files[name], 200, headers | {"ETag": hashlib.sha1(repo.files[name]).hexdigest()})
 
     def preupload(self, repo):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
         modes = {path: "lfs" if path.endswith((".safetensors", ".png")) else "regular" for path in paths}
-        self.answer(
-            {"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]}
-        )
+        self.answer({"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]})
 
     def batch(self, repo):
         objects = json.loads(self.body)["objects"]
@@ -126,9 +120,7 @@ class Handler(BaseHTTPRequestHandler):
                 repo.files[value["path"]] = base64.b64decode(value["content"])
             elif line["key"] == "lfsFile":
                 repo.files[value["path"]] = self.server.large_files[value["oid"]]
-        return self.answer(
-            {"commitUrl": f"{self.server.url}/{self.repo_id}/commit/{repo.sha}", "commitOid": repo.sha}
-        )
+        return self.answer({"commitUrl": f"{self.server.url}/{self.repo_id}/commit/{repo.sha}", "commitOid": repo.sha})
 
 
 REPO = r"(?P<repo>[^/]+/[^/]+)"

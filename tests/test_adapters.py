@@ -11,10 +11,8 @@ from engine.hub.export import export_run
 from engine.inference.choices import choose
 from engine.inference.resident import policy_for
 from engine.models.adapters import with_adapter
-from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
-from engine.models.sampler import sample
 from tests.tiny import nudge, save_model, tiny_config, train_here
 
 IDS = [0, 40, 50, 60, 70]
@@ -27,13 +25,13 @@ def save_foreign_adapter(model, config, folder):
     return stock
 
 
-def test_the_base_is_bit_for_bit_the_same_after_100_switches_and_an_export(finished_run, model, tmp_path):
+def test_the_base_is_bit_for_bit_the_same_after_100_switches_and_an_export(finished_run, rhythm_model, tmp_path):
     choices = [choose(finished_run, name)._replace(precision="bf16") for name in ("base", "latest")]
-    replies = [sample(policy_for(choice, False), [IDS], [0], Decoding(3, 0)) for choice in choices * 100]
+    replies = [completion_logprobs(policy_for(choice, False), [IDS], [IDS])[0].tolist() for choice in choices * 100]
     assert replies == replies[:2] * 100 and replies[0] != replies[1]
     export_run(finished_run, tmp_path, "me/adapter")
     base, trained = (policy_for(choice, False) for choice in choices)
-    untouched = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).state_dict()
+    untouched = AutoModelForCausalLM.from_pretrained(rhythm_model, dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(base.model.state_dict(), untouched, atol=0, rtol=0)
     assert trained.transformer.lm_head.weight is base.model.lm_head.weight  # held once
 
@@ -83,9 +81,7 @@ def test_an_adapter_that_cannot_share_a_base_is_refused(config, reason, model, t
 )
 def test_an_adapter_for_another_model_is_refused(model_type, settings, reason, finished_run, tmp_path):
     with pytest.raises(InputError, match=reason):
-        with_adapter(
-            load_base(save_model(tmp_path, model_type, **settings), "cpu"), finished_run.final_adapter
-        )
+        with_adapter(load_base(save_model(tmp_path, model_type, **settings), "cpu"), finished_run.final_adapter)
 
 
 def test_an_adapter_with_a_weight_missing_is_refused(model, tmp_path):

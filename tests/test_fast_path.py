@@ -46,9 +46,7 @@ def pair(request, tmp_path_factory):
     policy = with_random_adapter(load_base(name, "cpu", "fp32"))
     assert policy.fast == fast
     save_adapter(policy.model, folder / "adapter")
-    stock = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(name), folder / "adapter", is_trainable=True
-    )
+    stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name), folder / "adapter", is_trainable=True)
     return policy, stock.eval()
 
 

@@ -37,9 +37,7 @@ def test_a_push_is_private_and_complete_and_leaks_no_path_or_token(finished_run,
 
 
 def test_the_cards_snippet_loads_a_stopped_runs_latest_checkpoint(model, hub, store, spaces_env):
-    hub.repos["org/tiny"] = Repo(
-        False, {file.name: file.read_bytes() for file in (store.home / model).iterdir()}
-    )
+    hub.repos["org/tiny"] = Repo(False, {file.name: file.read_bytes() for file in (store.home / model).iterdir()})
     run = train_here(store, tiny_config("org/tiny", env__name="spaces"), stopping_at("grpo", 2))
     push_run(run, "tester/stopped", private=False, token=TOKEN)
     card = ModelCard(hub.repos["tester/stopped"].files["README.md"].decode())

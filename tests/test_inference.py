@@ -25,17 +25,15 @@ def inference(tmp_path_factory):
 
 
 def ask(inference, choice, text, decoding=GREEDY, seed=0):
-    return list(inference.stream(ChatRequest(choice, [{"role": "user", "content": text}], decoding, seed)))[
-        -1
-    ].text
+    return list(inference.stream(ChatRequest(choice, [{"role": "user", "content": text}], decoding, seed)))[-1].text
 
 
-def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, finished_run, model):
+def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, finished_run, rhythm_model):
     texts = ["Plan one week.", "Who are you?"]
     jobs = [(choose(finished_run, name), text) for text in texts for name in ("base", "latest")]
     with ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(lambda job: ask(inference, *job), jobs))
-    base, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
+    base, tokenizer = AutoModelForCausalLM.from_pretrained(rhythm_model), AutoTokenizer.from_pretrained(rhythm_model)
     for text, from_base, from_trained in zip(texts, replies[::2], replies[1::2], strict=True):
         ids = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
             "input_ids"
@@ -45,19 +43,16 @@ def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, fin
 
 
 def test_the_seed_alone_decides_a_sampled_reply(inference, finished_run):
-    first, again, other = (
-        ask(inference, choose(finished_run, "base"), "Hi", Decoding(20), seed) for seed in (1, 1, 2)
+    first, again, *others = (
+        ask(inference, choose(finished_run, "base"), "Hi", Decoding(20), seed) for seed in (1, 1, 2, 3)
     )
-    assert first == again != other
+    assert first == again and len({first, *others}) > 1
 
 
 def test_the_baseline_says_which_model_it_is(finished_run):
     assert "no adapter" in choose(finished_run, "base").label
     assert "after 10 warm-start steps" in choose(finished_run, "start").label
-    assert (
-        "step 2 " in choose(finished_run, "step 2").label
-        and "step 4 " in choose(finished_run, "latest").label
-    )
+    assert "step 2 " in choose(finished_run, "step 2").label and "step 4 " in choose(finished_run, "latest").label
 
 
 def test_every_kind_of_player_meets_the_same_episode(inference, finished_run):

@@ -79,9 +79,7 @@ def test_the_prompt_opens_with_fixed_text_and_says_what_the_state_is(detailed):
         reading = read(text)
         assert text.startswith(TASK) and reading.hint is None
         assert reading.levels == [sum(meter >= edge for edge in LEVEL_EDGES) for meter in week.state.meters]
-        assert [action for _, action, _ in reading.recent] == [
-            moment.action for moment in week.state.past[-3:]
-        ]
+        assert [action for _, action, _ in reading.recent] == [moment.action for moment in week.state.past[-3:]]
 
 
 def test_hints_appear_in_their_share_of_prompts():

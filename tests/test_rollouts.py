@@ -69,9 +69,7 @@ def test_every_sample_of_every_group_has_its_own_seed():
 def test_a_group_level_layer_steers_training(model, store, spaces_env, monkeypatch):
     monkeypatch.setattr(Spaces, "layers", Spaces(None).layers | {"place": Spaces(None).layers["spaces"]})
     monkeypatch.setattr(Spaces, "score_group", lambda _, replies: {"place": list(range(len(replies)))})
-    config = tiny_config(
-        model, env__name="spaces", rewards__spaces=0, rewards__letters=0, train__scale_rewards="none"
-    )
+    config = tiny_config(model, env__name="spaces", rewards__spaces=0, rewards__letters=0, train__scale_rewards="none")
     rollouts = newest_rollouts(train_here(store, config))["groups"][0]["rollouts"]
     assert [rollout["advantage"] for rollout in rollouts] == [-1.5, -0.5, 0.5, 1.5]
 

@@ -67,10 +67,10 @@ def test_chat_sees_the_tokens_that_training_sees(model):
     assert [reply.token_count for reply in streamed] == list(range(1, 13))
 
 
-def test_the_second_end_token_finishes_a_reply_in_training_evaluation_and_chat(model, store):
-    config = tiny_config(model, train__max_steps=1, sampling__temperature=0.1, eval__episodes=10)
+def test_the_second_end_token_finishes_a_reply_in_training_evaluation_and_chat(rhythm_model, store):
+    config = tiny_config(rhythm_model, train__max_steps=1, sampling__temperature=0.1, eval__episodes=10)
     run = train_here(store, config)
-    policy = with_adapter(load_base(model, "cpu", "fp32"), run.start_adapter)
+    policy = with_adapter(load_base(rhythm_model, "cpu", "fp32"), run.start_adapter)
     messages = make_environment(config.env).reset(0).observe()
     (ids,) = sample(policy, [policy.encoder.encode_prompt(messages)], [0], Decoding(8, 0))
     assert ids[-1] == END_OF_TURN != policy.encoder.tokenizer.eos_token_id
@@ -85,9 +85,7 @@ def test_the_second_end_token_finishes_a_reply_in_training_evaluation_and_chat(m
 def test_the_checkpoints_sampling_settings_are_ignored(settings, tmp_path):
     opinions = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": list(range(200))}
     neutral, opinionated = (
-        load_base(
-            save_model(tmp_path / str(number), "mistral", generation=generation, **settings), "cpu", "fp32"
-        )
+        load_base(save_model(tmp_path / str(number), "mistral", generation=generation, **settings), "cpu", "fp32")
         for number, generation in enumerate([None, opinions])
     )
     arguments = ([[0, 9, 9]] * 4, range(4), Decoding(16))
@@ -99,14 +97,10 @@ def test_the_real_end_token_is_trained_on_and_padding_is_not(model, store, space
     run, policy = store.create(config), with_random_adapter(load_base(model, "cpu", "fp32"))
     assert policy.encoder.tokenizer.pad_token_id == EOS
     trainer = GrpoTrainer(run, policy, BatchSource(run, Spaces(config.env), None), MemoryPlan(2, 1, False))
-    batch = trainer._as_tensors(
-        [Row([0, 5], [7, EOS], True, 1.0), Row([0, EOS, 6], [7, 8, 9, EOS], True, -1.0)]
-    )
+    batch = trainer._as_tensors([Row([0, 5], [7, EOS], True, 1.0), Row([0, EOS, 6], [7, 8, 9, EOS], True, -1.0)])
     assert batch["completion_mask"].tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
     assert batch["prompt_mask"].tolist() == [[0, 1, 1], [1, 1, 1]]
-    ids, mask = (
-        torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], dim=1) for part in ("ids", "mask")
-    )
+    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], dim=1) for part in ("ids", "mask"))
     logprobs, *_ = trainer._get_per_token_logps_and_entropies(None, ids, mask, 4)
     assert (logprobs != 0).int().tolist() == batch["completion_mask"].tolist()
 

@@ -52,10 +52,7 @@ class UnpaddedTrl(GRPOTrainer):
     ("model_type", "settings", "plan"),
     [
         *((name, {}, MemoryPlan(2, 2, False)) for name in ("llama", "qwen2", "qwen3", "gpt2")),
-        *(
-            ("llama", {"loss_type": name}, MemoryPlan(1, 4, False))
-            for name in ("grpo", "dr_grpo", "cispo", "sapo")
-        ),
+        *(("llama", {"loss_type": name}, MemoryPlan(1, 4, False)) for name in ("grpo", "dr_grpo", "cispo", "sapo")),
         ("llama", {"scale_rewards": "batch", "use_bias_correction_kl": False}, MemoryPlan(2, 2, True)),
         ("llama", {"scale_rewards": "none", "mask_truncated_completions": True}, MemoryPlan(2, 2, False)),
         # These average within a micro-batch, which TRL fills at random: only a single one is comparable.
@@ -84,16 +81,12 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
         responses.extend(act(requests))
         return responses
 
-    ours = gradient_of_one_step(
-        GrpoTrainer(run, policy, BatchSource(run, Spaces(config.env), recording), plan)
-    )
+    ours = gradient_of_one_step(GrpoTrainer(run, policy, BatchSource(run, Spaces(config.env), recording), plan))
     assert len({len(each.prompt_ids) for each in responses}) > 1
     assert {each.reply.finished for each in responses} == {True, False}
 
     def layer(layer_name):
-        return lambda **_: [
-            Spaces(config.env).reset(0).step(each.reply).layers[layer_name] for each in responses
-        ]
+        return lambda **_: [Spaces(config.env).reset(0).step(each.reply).layers[layer_name] for each in responses]
 
     stock = (UnpaddedTrl if model_type == "gpt2" else GRPOTrainer)(
         model=PeftModel.from_pretrained(

@@ -60,9 +60,9 @@ def resume_here(run):
 
 
 @pytest.fixture(scope="module")
-def two_epochs(model, finished_run):
+def two_epochs(rhythm_model, finished_run):
     return tiny_config(
-        model,
+        rhythm_model,
         adapter=str(finished_run.start_adapter),
         env__train_episodes=4,
         env__states_per_episode=2,
@@ -108,7 +108,13 @@ def test_stop_saves_a_checkpoint_that_resume_continues_from(phase, two_epochs, s
 
 def test_reward_rises_also_across_a_resume(model, store, spaces_env):
     config = tiny_config(
-        model, env__name="spaces", train__max_steps=60, train__prompts_per_step=4, train__learning_rate=3e-3, train__beta=0.0, sampling__num_generations=8
+        model,
+        env__name="spaces",
+        train__max_steps=60,
+        train__prompts_per_step=4,
+        train__learning_rate=3e-3,
+        train__beta=0.0,
+        sampling__num_generations=8,
     )
     run = train_here(store, config, stopping_at("grpo", 30))
     resume_here(run)
@@ -117,9 +123,7 @@ def test_reward_rises_also_across_a_resume(model, store, spaces_env):
 
 
 def test_kl_is_measured_from_the_warm_start(finished_run):
-    assert any(
-        weight.any() for name, weight in weights(finished_run.start_adapter).items() if "lora_B" in name
-    )
+    assert any(weight.any() for name, weight in weights(finished_run.start_adapter).items() if "lora_B" in name)
     first, *_, last = (record["kl"] for record in finished_run.metrics())
     assert first == 0 < last
 
@@ -148,13 +152,11 @@ def test_a_loss_of_zero_raises_no_alarm_and_reward_is_charted_first(model, store
     assert charts_of(run)[0].key == "reward"
 
 
-def test_plain_peft_loads_the_adapter_with_the_warm_start_in_it(finished_run, model):
-    named = json.loads((finished_run.final_adapter / "adapter_config.json").read_text())[
-        "base_model_name_or_path"
-    ]
-    assert named == model
+def test_plain_peft_loads_the_adapter_with_the_warm_start_in_it(finished_run, rhythm_model):
+    named = json.loads((finished_run.final_adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+    assert named == rhythm_model
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(named), finished_run.final_adapter)
-    ours = with_adapter(load_base(model, "cpu", "fp32"), finished_run.latest_checkpoint()[1])
+    ours = with_adapter(load_base(rhythm_model, "cpu", "fp32"), finished_run.latest_checkpoint()[1])
     ids = torch.tensor([[0, 40, 50, 60]])
     torch.testing.assert_close(stock(ids).logits, ours.model(ids).logits, atol=1e-4, rtol=0)
 
@@ -205,11 +207,9 @@ def test_a_step_with_an_infinite_gradient_is_skipped(model, store, spaces_env, m
     torch.testing.assert_close(weights(run.final_adapter), weights(run.start_adapter), atol=0, rtol=0)
 
 
-def test_a_run_takes_its_model_and_adapter_from_the_hub_and_shows_the_download(
-    model, finished_run, hub, store
-):
+def test_a_run_takes_its_model_and_adapter_from_the_hub_and_shows_the_download(rhythm_model, finished_run, hub, store):
     for repo_id, folder in (
-        ("org/base", finished_run.folder / model),
+        ("org/base", finished_run.folder / rhythm_model),
         ("org/lora", finished_run.final_adapter),
     ):
         hub.repos[repo_id] = Repo(False, {file.name: file.read_bytes() for file in folder.iterdir()})
@@ -222,9 +222,7 @@ def test_a_run_takes_its_model_and_adapter_from_the_hub_and_shows_the_download(
 
     run = train_here(store, tiny_config("org/base", adapter="org/lora", train__max_steps=1), Listening)
     assert run.status().state == "finished"
-    torch.testing.assert_close(
-        weights(run.start_adapter), weights(finished_run.final_adapter), atol=0, rtol=0
-    )
+    torch.testing.assert_close(weights(run.start_adapter), weights(finished_run.final_adapter), atol=0, rtol=0)
     assert max(done for phase, done in reports if phase == "downloading") > 100_000
 
 
@@ -236,7 +234,4 @@ def test_a_missing_model_fails_with_a_cause_and_a_remedy(hub, store):
 
 def test_a_reward_that_is_not_a_number_fails_the_run_by_name(model, store, spaces_env, monkeypatch):
     monkeypatch.setattr(SpacesEpisode, "step", lambda *_: Outcome({"spaces": float("nan")}, None))
-    assert (
-        "Layer spaces gave nan"
-        in train_here(store, tiny_config(model, env__name="spaces")).status().failure.cause
-    )
+    assert "Layer spaces gave nan" in train_here(store, tiny_config(model, env__name="spaces")).status().failure.cause

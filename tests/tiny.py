@@ -11,8 +11,8 @@ from engine.config_files import config_from_keys
 from engine.envs.contract import Environment, EnvOptions, Episode, Layer, Outcome, Problem
 from engine.envs.rhythm import policies, prompt
 from engine.envs.rhythm.environment import Rhythm
-from engine.models.encoding import Encoder
 from engine.models.adapters import with_new_adapter
+from engine.models.encoding import Encoder
 from engine.seeds import seeded
 from engine.training.reporter import Reporter
 from engine.training.worker import work

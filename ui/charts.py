@@ -47,7 +47,14 @@ def figure(chart: Chart, run_id: str) -> go.Figure:
         "xaxis": axis | {"title": {"text": chart.x_title, "standoff": 4}},
         "yaxis": axis,
         "showlegend": len(chart.curves) > 1,
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font": {"size": 11}},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1,
+            "yanchor": "bottom",
+            "tracegroupgap": 0,
+            "font": {"size": 11},
+        },
         "hovermode": "x unified",
         "hoverlabel": {"bgcolor": "#1f2937", "font": {"color": "#f3f4f6"}},
         "uirevision": run_id,  # zoom and hidden traces last as long as this does
@@ -56,10 +63,7 @@ def figure(chart: Chart, run_id: str) -> go.Figure:
 
 
 def charts_value(charts: list[Chart], run_id: str) -> str:
-    drawn = [
-        {"key": each.key, "title": each.title, **json.loads(figure(each, run_id).to_json())}
-        for each in charts
-    ]
+    drawn = [{"key": each.key, "title": each.title, **json.loads(figure(each, run_id).to_json())} for each in charts]
     return json.dumps(drawn)
 
 

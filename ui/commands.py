@@ -83,10 +83,7 @@ def list_runs(as_json: bool) -> None:
         ]
         print(json.dumps(entries, indent=2))
     elif listing:
-        rows = [
-            [run.id, status.state, phase_and_count(status.progress), run.config.model]
-            for run, status in listing
-        ]
+        rows = [[run.id, status.state, phase_and_count(status.progress), run.config.model] for run, status in listing]
         print_table([["Run", "State", "Progress", "Model"], *rows])
     else:
         print("No runs yet. Try: grpo-lab train quickstart")
@@ -98,9 +95,7 @@ def score(source: str, file: str, overrides: list[str], as_json: bool) -> None:
 
 
 def baselines(source: str, overrides: list[str], as_json: bool) -> None:
-    scores = {
-        name: trial.score for name, trial in HeldOut(load_config(source, overrides)).baselines().items()
-    }
+    scores = {name: trial.score for name, trial in HeldOut(load_config(source, overrides)).baselines().items()}
     if as_json:
         print(json.dumps({"policies": {name: each.model_dump() for name, each in scores.items()}}, indent=2))
     else:

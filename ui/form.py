@@ -1,5 +1,6 @@
 """The settings form, made from the config's own typed models. It names no environment."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
@@ -82,10 +83,7 @@ class SettingsForm:
         updates = {field.component: gr.update(info=field.help, elem_classes=[]) for field in self.fields}
         for field in self.fields:
             if field.key in problems:
-                # Help is Markdown, and a problem quotes what was typed.
-                text = "".join(each if each.isalnum() else f"&#{ord(each)};" for each in problems[field.key])
-                info = f'<span class="field-error">{text}</span>'
-                updates[field.component] = gr.update(info=info, elem_classes=["invalid"])
+                updates[field.component] = gr.update(info=problems[field.key], elem_classes=["invalid"])
                 if field.fold:
                     updates[field.fold] = gr.update(open=True)
         return updates
@@ -115,18 +113,15 @@ class SettingsForm:
             self._panels_for, self.env_choice, list(self.env_panels.values()), api_visibility="private"
         )
 
-    def _add_rows(
-        self, specs: Mapping[str, FieldInfo], fold: gr.Accordion | None, env: str | None = None
-    ) -> None:
+    def _add_rows(self, specs: Mapping[str, FieldInfo], fold: gr.Accordion | None, env: str | None = None) -> None:
         keys = list(specs)
-        for start in range(0, len(keys), ROW_LENGTH):
-            with gr.Row():
-                for key in keys[start : start + ROW_LENGTH]:
+        length = math.ceil(len(keys) / math.ceil(len(keys) / ROW_LENGTH)) if keys else 1  # even rows
+        for start in range(0, len(keys), length):
+            with gr.Row(elem_classes="fields"):
+                for key in keys[start : start + length]:
                     spec = specs[key]
                     value = self.initial[key] if env in (None, self.initial["env.name"]) else spec.default
-                    self.fields.append(
-                        Field(key, _component(key, spec, value), str(spec.description), fold, env)
-                    )
+                    self.fields.append(Field(key, _component(key, spec, value), str(spec.description), fold, env))
 
 
 def _specs(model: type[BaseModel], prefix: str) -> dict[str, FieldInfo]:
@@ -146,6 +141,6 @@ def _component(key: str, spec: FieldInfo, value: Any) -> Any:
         return gr.Dropdown(list(get_args(spec.annotation)), **shared)
     if spec.annotation is bool:
         return gr.Checkbox(**shared)
-    if str in (spec.annotation, *get_args(spec.annotation)):
+    if spec.annotation not in (int, float):  # an optional number too, as an empty gr.Number turns into 0
         return gr.Textbox(max_lines=1, **shared)
     return gr.Number(**shared)  # no limits or rounding here: the config refuses a bad value and says why

@@ -14,9 +14,7 @@ class Html(str):
 
 
 def tag(name: str, *children: str, css: str = "", style: str = "") -> Html:
-    attributes = "".join(
-        f' {key}="{escape(value)}"' for key, value in (("class", css), ("style", style)) if value
-    )
+    attributes = "".join(f' {key}="{escape(value)}"' for key, value in (("class", css), ("style", style)) if value)
     return Html(f"<{name}{attributes}>{join(*children)}</{name}>")
 
 
@@ -40,7 +38,11 @@ def swatch(label: str, colour: str) -> Html:
 
 
 def layer_labels(layers: Sequence[str]) -> list[Html]:
-    return [swatch(name, colour) for name, colour in layer_colours(list(layers)).items()]
+    """A long name may wrap after an underscore."""
+    return [
+        swatch(Html(escape(name).replace("_", "_<wbr>")), colour)
+        for name, colour in layer_colours(list(layers)).items()
+    ]
 
 
 def policy_label(label: str) -> Html:

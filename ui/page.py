@@ -16,10 +16,8 @@ HEADING = "<h1>GRPO Lab</h1><p>RL-tune a small model, and learn whether it reall
 def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
     with gr.Blocks(title="GRPO Lab", analytics_enabled=False) as page:
         with gr.Row(elem_id="header"):
-            gr.HTML(HEADING, scale=3)
-            selected = gr.Dropdown(
-                [], label="Run", allow_custom_value=True, interactive=True, scale=2, elem_id="run"
-            )
+            gr.HTML(HEADING, scale=1, min_width=320)
+            selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
         with gr.Tabs() as tabs:
             context = Context(store, inference, page, tabs, selected)
             for label, module in TABS.items():
@@ -29,7 +27,7 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
         def open_page() -> tuple[Any, Any]:
             choices, queue = run_choices(store), store.queue()
             shown = queue[0].id if queue else next(iter(choices), None)
-            return gr.update(choices=choices, value=shown), gr.update(
+            return gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)"), gr.update(
                 selected="Monitor"
             ) if queue else gr.skip()
 

@@ -59,9 +59,7 @@ class Picker:
         names = self._names(selected, run_id)
         return gr.update(choices=names, value=current if current in names else self._default(names))
 
-    def _follow(
-        self, selected: str | None, followed: Any, run_id: str | None, current: str | None
-    ) -> tuple[Any, ...]:
+    def _follow(self, selected: str | None, followed: Any, run_id: str | None, current: str | None) -> tuple[Any, ...]:
         """Move to a newly selected run, or to a better default, but keep what the person chose."""
         earlier_run, earlier_default = followed or ("", None)
         default = self._default(self._names(selected, selected))

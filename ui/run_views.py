@@ -27,17 +27,11 @@ def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
     progress, running = status.progress, status.state == "running"
     headline = phase_and_count(progress)
     if status.state == "queued":
-        headline = (
-            f"Waiting for {runs_ahead} earlier run{'s' * (runs_ahead > 1)}"
-            if runs_ahead
-            else "About to start"
-        )
+        headline = f"Waiting for {runs_ahead} earlier run{'s' * (runs_ahead > 1)}" if runs_ahead else "About to start"
     elif running and run.stop_requested:
         headline += " · stopping after this step"
     elif status.state == "finished":
-        headline = (
-            f"{max(run.checkpoints(), default=0):,} GRPO steps. Try it in Chat and Play, or publish it."
-        )
+        headline = f"{max(run.checkpoints(), default=0):,} GRPO steps. Try it in Chat and Play, or publish it."
     parts = [tag("p", tag("span", status.state, css=f"state {status.state}"), tag("strong", headline))]
     if running:
         share = progress.done / progress.total if progress.total else 0

@@ -17,7 +17,7 @@ from ui.page import build_page
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 THEME = gr.themes.Default(
     primary_hue="indigo", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
-)
+).set(body_text_color_subdued="#6b7280", body_text_color_subdued_dark="#a1a1aa", block_info_text_color="#6b7280")
 
 
 def serve(host: str | None = None, port: int | None = None, open_browser: bool = False) -> None:
@@ -61,9 +61,7 @@ def _new_login() -> tuple[str, str]:
 
 def _wait_for_a_signal() -> None:
     asked = threading.Event()
-    earlier = {
-        number: signal.signal(number, lambda *_: asked.set()) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    earlier = {number: signal.signal(number, lambda *_: asked.set()) for number in (signal.SIGINT, signal.SIGTERM)}
     while not asked.wait(0.5):  # Windows delivers no signal during an endless wait
         pass
     for number, handler in earlier.items():

@@ -104,9 +104,7 @@ class Environment(ABC):
         episode = self.reset(problem.seed)
         for number, reply in enumerate(problem.history):
             if episode.done:
-                raise InputError(
-                    f"history has {len(problem.history)} replies; the episode ends after {number}"
-                )
+                raise InputError(f"history has {len(problem.history)} replies; the episode ends after {number}")
             episode.step(reply)
         return episode
 

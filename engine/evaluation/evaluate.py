@@ -15,9 +15,7 @@ from engine.runs.run import Run
 PASSES = 4  # base, start, trained, and trained once more with greedy decoding
 
 
-def evaluate(
-    run: Run, held_out: HeldOut, base: Policy, on_progress: Callable[[int, int], object]
-) -> Evaluation:
+def evaluate(run: Run, held_out: HeldOut, base: Policy, on_progress: Callable[[int, int], object]) -> Evaluation:
     """Evaluate the run's latest checkpoint and keep the result in its folder."""
     on_progress(0, PASSES)
     step, checkpoint = run.latest_checkpoint()
@@ -59,11 +57,7 @@ def evaluate(
 def _layer_gains(after: Trial, before: Trial) -> dict[str, Interval]:
     gains = {}
     for name, scores in after.layers.items():
-        pairs = [
-            (a, b)
-            for a, b in zip(scores, before.layers[name], strict=True)
-            if a is not None and b is not None
-        ]
+        pairs = [(a, b) for a, b in zip(scores, before.layers[name], strict=True) if a is not None and b is not None]
         if len(pairs) > 1:
             gains[name] = paired_interval(*zip(*pairs, strict=True))
     return gains

@@ -34,9 +34,7 @@ class Trial(NamedTuple):
 class HeldOut:
     def __init__(self, config: RunConfig) -> None:
         if not config.eval.episodes:
-            raise InputError(
-                "eval.episodes: is 0, so there are no held-out problems. Add --set eval.episodes=200."
-            )
+            raise InputError("eval.episodes: is 0, so there are no held-out problems. Add --set eval.episodes=200.")
         self.config = config
         self.env = make_environment(config.env)
         self.weights = config.rewards

@@ -55,9 +55,7 @@ def _compared(difference: Interval) -> str:
     return "worse than" if difference.high < 0 else "not distinguishable from"
 
 
-def policy_table(
-    policies: dict[str, PolicyScore], trained_vs: dict[str, Interval] | None = None
-) -> list[list[str]]:
+def policy_table(policies: dict[str, PolicyScore], trained_vs: dict[str, Interval] | None = None) -> list[list[str]]:
     """A header and a row for each policy, for the terminal, the page and the model card alike."""
     layers = list(next(iter(policies.values())).layers) if policies else []
     table = [["Policy", "Reward", *(["Trained − this"] if trained_vs else []), *layers]]
@@ -76,9 +74,7 @@ def policy_table(
 def result_file(run: Run, config: RunConfig, step: int) -> Path:
     # Named by what differs from the run's own settings, which a release with more settings leaves the same.
     own = flatten(run.config.model_dump())
-    changes = sorted(
-        (key, value) for key, value in flatten(config.model_dump()).items() if own.get(key) != value
-    )
+    changes = sorted((key, value) for key, value in flatten(config.model_dump()).items() if own.get(key) != value)
     suffix = f"-{hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:12]}" if changes else ""
     return run.folder / "evaluations" / f"{step}{suffix}.json"
 

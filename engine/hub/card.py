@@ -11,9 +11,7 @@ CONFIG_FILE = "grpo_lab_config.toml"
 CURVES_FILE = "curves.png"
 
 
-def write_card(
-    config: RunConfig, repo_id: str, step: int, evaluation: Evaluation | None, base_is_on_hub: bool
-) -> str:
+def write_card(config: RunConfig, repo_id: str, step: int, evaluation: Evaluation | None, base_is_on_hub: bool) -> str:
     """`config` must already be free of local paths."""
     metadata = ModelCardData(
         base_model=config.model if base_is_on_hub else None,
@@ -23,11 +21,7 @@ def write_card(
     )
     origins = [
         *([f"from the adapter {as_text(config.adapter)}"] if config.adapter else []),
-        *(
-            [f"after {config.warm_start.steps} supervised warm-start steps"]
-            if config.warm_start.steps
-            else []
-        ),
+        *([f"after {config.warm_start.steps} supervised warm-start steps"] if config.warm_start.steps else []),
     ]
     local = "" if base_is_on_hub else " (a local folder, not published here)"
     weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.rewards.items())

@@ -31,9 +31,7 @@ def export_run(run: Run, folder: Path, repo_id: str) -> None:
     shutil.copy(run.metrics_log(), folder)
     save_curves(charts_of(run), folder / CURVES_FILE)
     (folder / CONFIG_FILE).write_text(to_toml(config), encoding="utf-8")
-    card = write_card(
-        config, repo_id, step, stored_evaluation(run), base_is_on_hub="model" not in local_names
-    )
+    card = write_card(config, repo_id, step, stored_evaluation(run), base_is_on_hub="model" not in local_names)
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 

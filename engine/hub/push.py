@@ -37,17 +37,13 @@ def push_run(run: Run, repo_id: str, private: bool = True, token: str | None = N
     except HfHubHTTPError as error:
         status = error.response.status_code
         if status in (401, 403):
-            raise WorkError(
-                f"The Hub refused the token ({status}). It needs write access to {repo_id}."
-            ) from None
+            raise WorkError(f"The Hub refused the token ({status}). It needs write access to {repo_id}.") from None
         raise WorkError(
             f"The Hub answered {status}: {error.server_message or 'no reason given'}. Push again."
         ) from None
     except (httpx.TransportError, OfflineModeIsEnabled, ConnectionError, RuntimeError) as error:
         # The client reports a failed upload of a large file as a RuntimeError.
-        raise WorkError(
-            f"The upload did not go through ({error}). Check the connection and push again."
-        ) from None
+        raise WorkError(f"The upload did not go through ({error}). Check the connection and push again.") from None
     return str(repo)
 
 

@@ -7,9 +7,7 @@ from engine.runs.run import Run
 
 
 def base_choice(config: RunConfig) -> ModelChoice:
-    return ModelChoice(
-        config.model, None, config.device, config.precision, f"Base: {config.model}, no adapter"
-    )
+    return ModelChoice(config.model, None, config.device, config.precision, f"Base: {config.model}, no adapter")
 
 
 def checkpoint_names(run: Run) -> list[str]:

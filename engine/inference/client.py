@@ -44,9 +44,7 @@ class Inference:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 with (self.store.home / "inference.log").open("wb") as log:
-                    self._process = start_module(
-                        "engine.inference.server", stdout=subprocess.PIPE, stderr=log
-                    )
+                    self._process = start_module("engine.inference.server", stdout=subprocess.PIPE, stderr=log)
                 assert self._process.stdin and self._process.stdout
                 self._process.stdin.write(self._key + b"\n")
                 self._process.stdin.flush()

@@ -43,7 +43,7 @@ class SamplePromptRequest(NamedTuple):
     """Streams one held-out prompt as text."""
 
     config: RunConfig
-    index: int
+    number: int
 
 
 class Scene(NamedTuple):

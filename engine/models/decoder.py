@@ -93,18 +93,13 @@ class SharedPrefixDecoder:
         occupants = [0] * (len(self.stem_bias) * width)  # an empty seat repeats row 0, and is never read
         for row, seat in enumerate(seats):
             occupants[seat] = row
-        self.seats, self.occupants = (
-            torch.tensor(index, device=self.model.device) for index in (seats, occupants)
-        )
+        self.seats, self.occupants = (torch.tensor(index, device=self.model.device) for index in (seats, occupants))
 
     def _per_prompt_product(self, rows: Tensor, stems: Tensor, bias: Tensor | None = None) -> Tensor:
         """[kv heads, rows, queries, n] times each row's own [n, m] of `stems`."""
         heads, _, queries, width = rows.shape
         seats, prompts = len(self.occupants), stems.shape[1]
-        product = (
-            rows.index_select(1, self.occupants).view(heads, prompts, seats // prompts * queries, width)
-            @ stems
-        )
+        product = rows.index_select(1, self.occupants).view(heads, prompts, seats // prompts * queries, width) @ stems
         if bias is not None:
             product += bias
         return product.view(heads, seats, queries, stems.shape[3]).index_select(1, self.seats)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 FILES = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
 
@@ -17,7 +17,8 @@ def download_model(name: str, on_bytes: Callable[[int, int], None]) -> None:
 
     class Progress(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": False})
+            kwargs["disable"] = False
+            super().__init__(*args, **kwargs)
 
         def display(self, msg: str | None = None, pos: int | None = None) -> bool:
             if self.unit == "B" and self.total:

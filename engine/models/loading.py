@@ -27,9 +27,7 @@ def load_base(name: str, device: str = "auto", precision: str = "auto") -> Polic
     model.requires_grad_(False).to(target)
 
     declared = (model.generation_config.eos_token_id, getattr(config, "eos_token_id", None))
-    stop_ids = [
-        token for ids in declared if ids is not None for token in torch.tensor(ids).flatten().tolist()
-    ]
+    stop_ids = [token for ids in declared if ids is not None for token in torch.tensor(ids).flatten().tolist()]
     encoder = Encoder(AutoTokenizer.from_pretrained(name, trust_remote_code=False), stop_ids)
     model.generation_config = GenerationConfig(
         bos_token_id=encoder.tokenizer.bos_token_id, eos_token_id=sorted(encoder.stop_ids)

@@ -27,7 +27,7 @@ def build_tree(rows: Sequence[Sequence[int]]) -> PrefixTree:
     ends = np.zeros(sum(map(len, rows)), dtype=np.int64)
     previous = path = np.empty(0, dtype=np.int64)
     paths, tokens, positions, size = [path] * len(rows), [], [], 0
-    for index in sorted(range(len(rows)), key=lambda index: rows[index]):
+    for index in sorted(range(len(rows)), key=lambda index: tuple(rows[index])):
         row = np.asarray(rows[index], dtype=np.int64)
         shared = shared_length(previous, row)
         tokens.append(row[shared:])

@@ -60,9 +60,7 @@ def _batches(prompts: Sequence[Sequence[int]], new_tokens: int, budget: int) -> 
 class _Draws:
     """Turns logits into each row's next token, and keeps the completions."""
 
-    def __init__(
-        self, policy: Policy, seeds: Sequence[int], decoding: Decoding, on_token: Listener | None
-    ) -> None:
+    def __init__(self, policy: Policy, seeds: Sequence[int], decoding: Decoding, on_token: Listener | None) -> None:
         self.stop_ids = policy.encoder.stop_ids
         self.decoding = decoding
         self.on_token = on_token
@@ -119,9 +117,7 @@ def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int],
         return torch.full_like(logits, -torch.inf).scatter_(1, draws.draw(logits, rows)[:, None], 0.0)
 
     tokenizer = policy.encoder.tokenizer
-    batch = tokenizer.pad(
-        {"input_ids": [list(ids) for ids in prompts]}, padding_side="left", return_tensors="pt"
-    )
+    batch = tokenizer.pad({"input_ids": [list(ids) for ids in prompts]}, padding_side="left", return_tensors="pt")
     settings = GenerationConfig(
         max_new_tokens=draws.decoding.max_new_tokens,
         eos_token_id=sorted(draws.stop_ids),
@@ -130,7 +126,5 @@ def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int],
     )
     was_training = policy.model.training
     policy.model.eval()  # gradient checkpointing turns the cache off in training mode
-    policy.model.generate(
-        **batch.to(policy.device), generation_config=settings, logits_processor=[force_our_draw]
-    )
+    policy.model.generate(**batch.to(policy.device), generation_config=settings, logits_processor=[force_our_draw])
     policy.model.train(was_training)

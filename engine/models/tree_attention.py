@@ -54,8 +54,7 @@ class _TreeLayout:
             ]
         # One gather for all blocks, as the gradient of each gather is as large as the whole tree.
         keys, values = (
-            tensor.index_select(1, self.key_nodes)[None].split(self.key_counts, dim=2)
-            for tensor in (key, value)
+            tensor.index_select(1, self.key_nodes)[None].split(self.key_counts, dim=2) for tensor in (key, value)
         )
         queries = query.flatten(1, 2)[None].split(self.block * per_head, dim=2)
         outputs = [

@@ -106,6 +106,4 @@ def _check_scores(env: Environment, scores: Scores, reply: Reply) -> None:
         if name not in declared:
             raise InputError(f"The environment scored a layer that it does not declare: {name}.")
         if score is not None and not (isinstance(score, int | float) and math.isfinite(score)):
-            raise InputError(
-                f"Layer {name} gave {score!r}, not a finite number, for the reply {reply.text!r}."
-            )
+            raise InputError(f"Layer {name} gave {score!r}, not a finite number, for the reply {reply.text!r}.")

@@ -49,32 +49,22 @@ def charts_of(run: Run) -> list[Chart]:
         weights = run.config.rewards
         colours = layer_colours(list(weights))
         raw = [_curve(log, f"rewards/{name}/mean", name, colours[name]) for name in weights]
-        weighted = [
-            _curve(log, f"rewards/{name}/mean", name, colours[name], weights[name]) for name in weights
-        ]
+        weighted = [_curve(log, f"rewards/{name}/mean", name, colours[name], weights[name]) for name in weights]
         charts += [
             Chart("reward", "Total reward", [_curve(log, "reward", "reward")]),
             Chart("weighted", "Reward layers, weighted", weighted),
             Chart("raw", "Reward layers, raw", raw),
-            *(
-                Chart(key, title, [_curve(log, key, key)])
-                for key, title in PLAIN_CHARTS.items()
-                if key in log
-            ),
+            *(Chart(key, title, [_curve(log, key, key)]) for key, title in PLAIN_CHARTS.items() if key in log),
         ]
     warm = read_columns(run.metrics_log("warm_start"))
     if len(warm):
-        charts.append(
-            Chart("warm_start", "Warm-start loss", [_curve(warm, "loss", "loss")], "Warm-start step")
-        )
+        charts.append(Chart("warm_start", "Warm-start loss", [_curve(warm, "loss", "loss")], "Warm-start step"))
     return charts
 
 
-def _curve(
-    log: pd.DataFrame, column: str, name: str, colour: str = PLAIN_COLOUR, scale: float = 1.0
-) -> Curve:
+def _curve(log: pd.DataFrame, column: str, name: str, colour: str = PLAIN_COLOUR, scale: float = 1.0) -> Curve:
     values = log[column] * scale
-    smooth = values.ewm(span=max(3, len(log) / 10)).mean()
+    smooth = values.rolling(max(3, len(log) // 8), min_periods=1, center=True).mean()
     stride = math.ceil(len(log) / MAX_POINTS)
     kept = slice((len(log) - 1) % stride, None, stride)  # ends on the newest step
     return Curve(name, colour, *(series.iloc[kept].tolist() for series in (log["step"], values, smooth)))

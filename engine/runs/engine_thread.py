@@ -59,9 +59,7 @@ class EngineThread(threading.Thread):
         if self.before_launch:
             self.before_launch()
         with run.worker_log.open("ab") as log:
-            worker = start_module(
-                "engine.training.worker", str(run.folder), stdout=log, stderr=subprocess.STDOUT
-            )
+            worker = start_module("engine.training.worker", str(run.folder), stdout=log, stderr=subprocess.STDOUT)
         with worker:  # leaving closes the worker's stdin, which asks it to stop, and waits for it
             while worker.poll() is None and not self._closing.wait(POLL_SECONDS / 5):
                 pass

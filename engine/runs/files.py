@@ -31,8 +31,7 @@ def write_text(target: Path, text: str) -> None:
 def append_record(log: Path, record: Mapping[str, Any]) -> int:
     """Returns the byte offset of the new line."""
     finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in record.items()
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
     }
     with log.open("ab") as file:
         offset = file.tell()

@@ -33,9 +33,7 @@ class Run:
     def config(self) -> RunConfig:
         version = json.loads((self.folder / "run.json").read_text(encoding="utf-8"))["format_version"]
         if version > FORMAT_VERSION:
-            raise InputError(
-                f"Run {self.id} has format {version}, from a newer GRPO Lab. Upgrade to open it."
-            )
+            raise InputError(f"Run {self.id} has format {version}, from a newer GRPO Lab. Upgrade to open it.")
         return parse_config(tomllib.loads((self.folder / "config.toml").read_text(encoding="utf-8")))
 
     @property

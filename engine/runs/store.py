@@ -48,9 +48,7 @@ class RunStore:
 
     def runs(self) -> list[Run]:
         """Newest first."""
-        return [
-            Run(folder) for folder in sorted(self.folder.iterdir(), reverse=True) if self._holds(folder.name)
-        ]
+        return [Run(folder) for folder in sorted(self.folder.iterdir(), reverse=True) if self._holds(folder.name)]
 
     def queue(self) -> list[Run]:
         """The running run, if there is one, then those that wait, in their order."""

@@ -6,6 +6,7 @@ total memory and never from what happens to be free.
 
 from typing import NamedTuple
 
+from engine.config import RunConfig
 from engine.envs.contract import Environment
 from engine.models.devices import total_memory
 from engine.models.policy import Policy
@@ -21,19 +22,18 @@ class MemoryPlan(NamedTuple):
     gradient_checkpointing: bool
 
 
-def plan_memory(
-    policy: Policy, env: Environment, prompts: int, samples: int, completion_tokens: int
-) -> MemoryPlan:
+def plan_memory(policy: Policy, env: Environment, config: RunConfig, prompts: int, samples: int) -> MemoryPlan:
     problems = (env.problem("train", index) for index in range(min(PROMPTS_MEASURED, env.train_size)))
     prompt_tokens = max(len(policy.encoder.encode_prompt(env.replay(each).observe())) for each in problems)
-    group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * completion_tokens
+    group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * config.sampling.max_completion_length
     group_bytes = group_tokens * _activation_bytes_per_token(policy)
 
     room = MEMORY_SHARE * (total_memory(policy.device) - policy.transformer.get_memory_footprint())
     budget = min(room, CPU_ACTIVATION_BYTES) if policy.device.type == "cpu" else room
     fitting = [size for size in range(1, prompts + 1) if prompts % size == 0 and size * group_bytes <= budget]
     size = max(fitting, default=1)
-    return MemoryPlan(size, prompts // size, gradient_checkpointing=group_bytes > room)
+    checkpointing = {"on": True, "off": False, "auto": group_bytes > room}[config.gradient_checkpointing]
+    return MemoryPlan(size, prompts // size, checkpointing)
 
 
 def _activation_bytes_per_token(policy: Policy) -> int:

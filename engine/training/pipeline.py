@@ -59,13 +59,9 @@ def _run_grpo(reporter: Reporter, env: Environment, base: Policy) -> None:
     # Always from the start, which TRL copies as the reference; a resume then loads its checkpoint over it.
     policy = with_adapter(base, run.start_adapter, trainable=True)
     sampling = config.sampling
-    plan = plan_memory(
-        policy, env, config.train.prompts_per_step, sampling.num_generations, sampling.max_completion_length
-    )
+    plan = plan_memory(policy, env, config, config.train.prompts_per_step, sampling.num_generations)
     checkpointing = ", gradient checkpointing" if plan.gradient_checkpointing else ""
-    reporter.record_setup(
-        {"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"}
-    )
+    reporter.record_setup({"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"})
     rewind_log(run.rollouts_log, max(run.checkpoints(), default=0))
     source = BatchSource(run, env, model_actor(policy, Decoding.of(sampling)))
     run_stage(GrpoTrainer(run, policy, source, plan), "grpo", reporter)

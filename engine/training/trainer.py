@@ -29,9 +29,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         train, sampling = run.config.train, run.config.sampling
         arguments = GRPOConfig(
             **stage_arguments(run, policy, plan),
-            **train.model_dump(
-                exclude={"max_steps", "epochs", "prompts_per_step", "warmup_ratio", "save_steps"}
-            ),
+            **train.model_dump(exclude={"max_steps", "epochs", "prompts_per_step", "warmup_ratio", "save_steps"}),
             **sampling.model_dump(),
             max_steps=train.steps(source.env.train_size),
             warmup_steps=train.warmup_ratio,
@@ -70,9 +68,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
                     ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
                     mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
                     width = batch["completion_ids"].shape[1]
-                    batch["ref_per_token_logps"] = self._get_per_token_logps_and_entropies(
-                        None, ids, mask, width
-                    )[0]
+                    batch["ref_per_token_logps"] = self._get_per_token_logps_and_entropies(None, ids, mask, width)[0]
         return [batch | {"num_items_in_batch": loss_tokens} for batch in batches]
 
     def _as_tensors(self, rows: Sequence[Row]) -> dict[str, Tensor]:

@@ -22,9 +22,7 @@ class WarmStartTrainer(StageTrainer):
     def __init__(self, run: Run, env: Environment, policy: Policy) -> None:
         self.config, self.env, self.policy = run.config, env, policy
         settings = run.config.warm_start
-        self.plan = plan_memory(
-            policy, env, settings.batch_size, 1, run.config.sampling.max_completion_length
-        )
+        self.plan = plan_memory(policy, env, run.config, settings.batch_size, samples=1)
         self._micro_batches: deque[dict[str, Any]] = deque()
         arguments = TrainingArguments(
             **stage_arguments(run, policy, self.plan),
@@ -44,9 +42,7 @@ class WarmStartTrainer(StageTrainer):
     def _demonstrations(self) -> list[dict[str, Any]]:
         count, size = self.config.warm_start.batch_size, self.plan.prompts_per_micro_batch
         prompts, replies = [], []
-        for problem in problems_for_step(
-            self.env, self.config.seed, "warm_start", self.state.global_step, count
-        ):
+        for problem in problems_for_step(self.env, self.config.seed, "warm_start", self.state.global_step, count):
             episode = self.env.replay(problem)
             reply = self.env.demonstration(episode)
             if reply is None:

@@ -66,26 +66,18 @@ def build(context: Context, tab: gr.Tab) -> None:
                 pickers.append(Picker(context, tab, f"{side} model", preferred))
                 panes.append(gr.HTML(EMPTY, elem_id=f"chat-{side.lower()}"))
     problem = gr.HTML(elem_id="chat-problem")
-    message = gr.Textbox(
-        label="Message", placeholder="Enter sends; Shift+Enter starts a new line.", max_lines=8
-    )
+    message = gr.Textbox("", label="Message", placeholder="Enter sends; Shift+Enter starts a new line.", max_lines=8)
     with gr.Row():
         send = gr.Button("Send to both", variant="primary", scale=2)
         example = gr.Button("Try an environment prompt")
         clear = gr.Button("Clear")
     with gr.Accordion("Settings for both models", open=False):
-        system = gr.Textbox(label="System prompt", info="Empty leaves it to the model's chat template.")
+        system = gr.Textbox("", label="System prompt", info="Empty leaves it to the model's chat template.")
         with gr.Row():
-            temperature = gr.Slider(
-                0, 2, 0.7, step=0.05, label="Temperature", info="0 takes the likeliest token."
-            )
-            top_p = gr.Slider(
-                0.05, 1, 1, step=0.05, label="Top-p", info="The share of probability sampled from."
-            )
+            temperature = gr.Slider(0, 2, 0.7, step=0.05, label="Temperature", info="0 takes the likeliest token.")
+            top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="The share of probability sampled from.")
             length = gr.Slider(1, 2048, 128, step=1, label="Reply tokens", info="A longer reply is cut off.")
-            seed = gr.Number(
-                0, precision=0, label="Random seed", info="The same seed repeats the same replies."
-            )
+            seed = gr.Number(0, precision=0, label="Random seed", info="The same seed repeats the same replies.")
     state = gr.State([Conversation(), Conversation()])
 
     def converse(values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
@@ -105,9 +97,7 @@ def build(context: Context, tab: gr.Tab) -> None:
             decoding = Decoding(int(values[length]), values[temperature], values[top_p])
             turn_seed = derive_seed(values[seed] or 0, len(talks[0].exchanges))
             streams = [
-                context.inference.stream(
-                    ChatRequest(choice, talk.messages(values[system]), decoding, turn_seed)
-                )
+                context.inference.stream(ChatRequest(choice, talk.messages(values[system]), decoding, turn_seed))
                 for talk, choice in zip(talks, choices, strict=True)
             ]
             for replies in zip_longest(*streams):

@@ -36,13 +36,9 @@ def _other_players(config: RunConfig) -> list[str]:
 
 def build(context: Context, tab: gr.Tab) -> None:
     with gr.Row(equal_height=True):
-        episode = gr.Number(
-            0, precision=0, label="Episode", info="Each number is a held-out world.", min_width=120
-        )
+        episode = gr.Number(0, precision=0, label="Episode", info="Each number is a held-out world.", min_width=120)
         greedy = gr.Checkbox(label="Greedy", info="Models take their likeliest token.", min_width=120)
-        reveal = gr.Checkbox(
-            label="Reveal hidden state", info="What no policy but the oracle sees.", min_width=120
-        )
+        reveal = gr.Checkbox(label="Reveal hidden state", info="What no policy but the oracle sees.", min_width=120)
     with gr.Row():
         step = gr.Button("Step", variant="primary")
         finish = gr.Button("Play to the end")
@@ -53,13 +49,11 @@ def build(context: Context, tab: gr.Tab) -> None:
         for side, preferred in (("Left", ("base",)), ("Right", ("latest", "start", "heuristic"))):
             with gr.Column():
                 pickers.append(Picker(context, tab, f"{side} player", preferred, _other_players))
-                boxes.append(gr.Textbox(label=f"Your reply ({side.lower()})", visible=False, max_lines=4))
+                boxes.append(gr.Textbox("", label=f"Your reply ({side.lower()})", visible=False, max_lines=4))
                 panes.append(gr.HTML(elem_id=f"play-{side.lower()}"))
     state = gr.State(Match())
 
-    def player_of(
-        values: dict[Any, Any], side: int, config: RunConfig, steps: int | None
-    ) -> tuple[str, Player]:
+    def player_of(values: dict[Any, Any], side: int, config: RunConfig, steps: int | None) -> tuple[str, Player]:
         name, typed = values[pickers[side].which], values[boxes[side]]
         if name == PERSON:
             if steps == 1 and not typed.strip():
@@ -78,8 +72,7 @@ def build(context: Context, tab: gr.Tab) -> None:
             return
         hint = make_environment(config.env).reply_hint
         yield {problem: ""} | {
-            box: gr.update(visible=which == PERSON, info=hint)
-            for box, (_, which) in zip(boxes, names, strict=True)
+            box: gr.update(visible=which == PERSON, info=hint) for box, (_, which) in zip(boxes, names, strict=True)
         }
         try:
             if values[episode] is None or values[episode] < 0:

@@ -15,10 +15,9 @@ from ui.markup import Html, join, note, tag
 def build(context: Context, tab: gr.Tab) -> None:
     summary = gr.HTML(elem_id="publish-summary")
     with gr.Row():
-        repo = gr.Textbox(
-            label="Repository", info="A name, or owner/name. It is created if need be.", max_lines=1
-        )
+        repo = gr.Textbox("", label="Repository", info="A name, or owner/name. It is created if need be.", max_lines=1)
         token = gr.Textbox(
+            "",
             label="Hugging Face token",
             type="password",
             info="With write access; never stored. Empty uses this machine's sign-in.",

@@ -36,11 +36,9 @@ def build(context: Context, tab: gr.Tab) -> None:
             return form.marked_with(error.problems) | {refusal: note(f"Not started.\n{error}", "bad")}
         return form.marked_with({}) | {
             refusal: "",
-            context.selected: gr.update(choices=run_choices(context.store), value=run.id),
+            context.selected: gr.update(choices=run_choices(context.store), value=run.id, label="Run"),
             context.tabs: gr.update(selected="Monitor"),
         }
 
     preset.change(apply_preset, preset, [*form.outputs, refusal], **context.QUIET)
-    start.click(
-        start_run, form.inputs, [*form.outputs, refusal, context.selected, context.tabs], **context.QUIET
-    )
+    start.click(start_run, form.inputs, [*form.outputs, refusal, context.selected, context.tabs], **context.QUIET)

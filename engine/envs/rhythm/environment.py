@@ -32,7 +32,7 @@ class Rhythm(Environment):
     Options = RhythmOptions
     options: RhythmOptions
     description = "Balance one person's week while inferring who they are."
-    reply_hint = f"Three digits (sociable, morning person, driven) and an action, like 375 sleep. Actions: {', '.join(ACTIONS)}."
+    reply_hint = f"Three digits and an action, like 375 sleep. Actions: {', '.join(ACTIONS)}."
 
     def __init__(self, options: RhythmOptions) -> None:
         super().__init__(options)
@@ -95,7 +95,5 @@ class Rhythm(Environment):
         shares = [count / len(facts) for count in Counter(fact["action"] for fact in facts).values()]
         figures = {"action_entropy_bits": sum(share * math.log2(1 / share) for share in shares)}
         for day in sorted({fact["day"] for fact in facts}):
-            figures[f"belief_error/day_{day}"] = fmean(
-                fact["belief_error"] for fact in facts if fact["day"] == day
-            )
+            figures[f"belief_error/day_{day}"] = fmean(fact["belief_error"] for fact in facts if fact["day"] == day)
         return figures

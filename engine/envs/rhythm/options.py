@@ -14,15 +14,9 @@ class RhythmOptions(EnvOptions):
     detailed: bool = setting(
         False, "Detailed prompt", "Add the rulebook and exact numbers. Small models learn faster without."
     )
-    recent_actions: int = setting(
-        3, "Recent actions shown", "Each is evidence of who the person is.", ge=1, le=WEEK
-    )
-    hint_fraction: float = setting(
-        0.0, "Hint fraction", "The share of prompts that show the profile.", ge=0, le=1
-    )
+    recent_actions: int = setting(3, "Recent actions shown", "Each is evidence of who the person is.", ge=1, le=WEEK)
+    hint_fraction: float = setting(0.0, "Hint fraction", "The share of prompts that show the profile.", ge=0, le=1)
     train_episodes: int = setting(
         300, "Training weeks", "Weeks of a mixed policy that the training states come from.", ge=1, le=100_000
     )
-    states_per_episode: int = setting(
-        10, "States a week", "Training states taken from each week.", ge=1, le=WEEK
-    )
+    states_per_episode: int = setting(10, "States a week", "Training states taken from each week.", ge=1, le=WEEK)

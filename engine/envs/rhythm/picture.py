@@ -34,9 +34,7 @@ def _meters(state: State) -> str:
 
 
 def _traits(state: State, belief: Digits | None, reveal: bool) -> str:
-    parts = [
-        f'<text x="250" y="108" opacity=".7">○ belief   {"● truth" if reveal else "(truth hidden)"}</text>'
-    ]
+    parts = [f'<text x="250" y="108" opacity=".7">○ belief   {"● truth" if reveal else "(truth hidden)"}</text>']
     for row, (name, trait) in enumerate(zip(TRAITS, state.profile, strict=True)):
         y = 36 + 20 * row
         parts.append(f'<text x="250" y="{y + 4}">{name}</text>')
@@ -60,7 +58,5 @@ def _calendar(state: State) -> str:
         parts.append(f'<rect x="{x}" y="{y}" width="65" height="20" rx="4" {TRACK} {outline}/>')
         if step < state.step:
             action = state.past[step].action or "–"
-            parts.append(
-                f'<text x="{x + 32}" y="{y + 14}" text-anchor="middle" font-size="11">{action}</text>'
-            )
+            parts.append(f'<text x="{x + 32}" y="{y + 14}" text-anchor="middle" font-size="11">{action}</text>')
     return "".join(parts)

@@ -28,9 +28,7 @@ RULEBOOK = "\n".join(
         "and the lowest matters most. For an average person, an action changes them by:",
         *(
             f"- {name}: "
-            + ", ".join(
-                f"{meter} {points:+}" for meter, points in zip(METERS, action.points, strict=True) if points
-            )
+            + ", ".join(f"{meter} {points:+}" for meter, points in zip(METERS, action.points, strict=True) if points)
             for name, action in ACTIONS.items()
         ),
         f"An action gains less if it was among the last {REPEAT_WINDOW}. Sociable people gain more from family "

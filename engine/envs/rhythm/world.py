@@ -109,9 +109,7 @@ def wellbeing(meters: Meters, profile: Profile) -> float:
     """0-1. Shortfalls are squared, so the neediest meter is the one most worth filling."""
     weights = (1.0, 0.8 + 0.4 * profile.morning, 0.6 + 0.8 * profile.drive, 1.3 - 0.6 * profile.drive,
                0.6 + 0.8 * profile.sociability)  # fmt: skip
-    return 1 - sum(weight * (1 - meter) ** 2 for weight, meter in zip(weights, meters, strict=True)) / sum(
-        weights
-    )
+    return 1 - sum(weight * (1 - meter) ** 2 for weight, meter in zip(weights, meters, strict=True)) / sum(weights)
 
 
 def advance(state: State, action: str | None) -> tuple[State, float]:
@@ -127,17 +125,13 @@ def advance(state: State, action: str | None) -> tuple[State, float]:
     reward = CHANGE_REWARD * (after - before) + LEVEL_REWARD * (after - NEUTRAL_WELLBEING)
 
     meters = _shifted(lived, [points / 100 for points in EVENTS[event]]) if event else lived
-    following = replace(
-        state, meters=meters, event=event, past=(*state.past, Moment(state.step, action, fit))
-    )
+    following = replace(state, meters=meters, event=event, past=(*state.past, Moment(state.step, action, fit)))
     return following, WORST_REWARD if action is None else max(WORST_REWARD, reward)
 
 
 def _effect(state: State, action: str, noise: float) -> tuple[float, list[float]]:
     slot = state.step % len(SLOTS)
-    lean = sum(
-        load * (trait - 0.5) for load, trait in zip(trait_loads(action, slot), state.profile, strict=True)
-    )
+    lean = sum(load * (trait - 0.5) for load, trait in zip(trait_loads(action, slot), state.profile, strict=True))
     fit = max(0.1, 1 + TRAIT_STRENGTH * lean + noise)
     return fit, changes_from(action, slot, [moment.action for moment in state.past], fit)
 

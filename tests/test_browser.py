@@ -1,0 +1,178 @@
+"""The whole app in Chromium."""
+
+import os
+import re
+
+import httpx
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+from engine.runs.files import append_record
+from engine.training.reporter import Reporter
+from tests.browser import chromium, field, fill_in, go_to, open_page, pick, press, serving, unfold
+from tests.stand_in_hub import TOKEN
+from tests.test_runs import wait_until
+from tests.tiny import tiny_config
+
+HOSTILE = "<answer>4</answer> <img src=x onerror='window.hacked=1'> **a** ${7*7} {{value}}"
+NOISY_WORKER = "import sys\nif 'engine.training.worker' in sys.orig_argv:\n    print('x' * 2**20)\n"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+def plotted_steps(page):
+    return page.evaluate("document.querySelector('[data-key=reward] > div')?.data?.[0].x ?? []")
+
+
+def test_train_monitor_chat_play_publish(browser, rhythm_model, store, hub):
+    with serving() as (url, server, _):
+        listening = [each.laddr.ip for each in psutil.Process(server.pid).net_connections() if each.status == "LISTEN"]
+        assert listening == ["127.0.0.1"]
+        page = open_page(browser, url)
+
+        unfold(page, "Sampling", "Warm start", "Evaluation", "Optimiser, KL and loss")
+        fill_in(page, {"model": rhythm_model, "train.max_steps": 100_000, "warm_start.steps": 3, "eval.episodes": 10})
+        fill_in(page, {"train.beta": 0.04, "sampling.num_generations": 1})
+        unfold(page, "Sampling")  # folded again: the refusal has to open it
+        press(page, "Start training")
+        expect(field(page, "sampling.num_generations").get_by_text("greater than or equal to 2")).to_be_visible()
+        assert not store.runs()
+        fill_in(page, {"sampling.num_generations": 4})
+        press(page, "Start training")
+
+        expect(page.locator("#status")).to_contain_text(re.compile(r"GRPO: .* left .* s a step .* GB memory"))
+        expect(page.locator("#groups")).to_contain_text("Lately:")
+        expect(page.locator("#charts figure")).to_have_count(11)
+        expect(page.locator("#charts figcaption").first).to_have_text("Total reward")
+        (run,) = store.runs()
+        wait_until(run.checkpoints)
+
+        go_to(page, "Chat")
+        expect(page.get_by_role("combobox", name="Right model")).to_have_value("latest")
+        page.get_by_label("Message").fill(HOSTILE)
+        press(page, "Send to both")
+        for pane, author in (("#chat-left", "no adapter"), ("#chat-right", "Trained: GRPO step")):
+            expect(page.locator(f"{pane} .text")).not_to_be_empty()
+            expect(page.locator(f"{pane} .assistant")).to_contain_text(author)
+            expect(page.locator(f"{pane} .user")).to_have_text(HOSTILE)
+        assert run.status().state == "running" and page.evaluate("window.hacked") is None
+
+        go_to(page, "Monitor")
+        press(page, "Stop")
+        expect(page.locator("#status .state")).to_have_text("stopped")
+        stopped_at = run.latest_checkpoint()[0]
+        press(page, "Resume")
+        wait_until(lambda: len(run.metrics()) > stopped_at)
+        press(page, "Stop")
+        expect(page.locator("#status .state")).to_have_text("stopped")
+        assert [record["step"] for record in run.metrics()] == list(range(1, run.latest_checkpoint()[0] + 1))
+
+        go_to(page, "Play")
+        expect(page.locator("#play-right")).to_contain_text("Trained: GRPO step")
+        pick(page, "Left player", "you")
+        page.get_by_label("Your reply (left)").fill("3 7 5 Focused work")
+        press(page, "Step")
+        expect(page.locator("#play-left tbody")).to_contain_text("375 work")
+        expect(page.locator("#play-right")).to_contain_text("after 1 step")
+        expect(page.locator("#play-left svg")).to_contain_text("truth hidden")
+        page.get_by_label("Reveal hidden state").check()
+        expect(page.locator("#play-left svg")).to_contain_text("● truth")
+        expect(page.locator("#play-left")).to_contain_text("after 1 step")
+        pick(page, "Left player", "heuristic")
+        expect(page.locator("#play-left")).to_contain_text("after 0 steps")
+        press(page, "Play to the end")
+        for pane in ("#play-left", "#play-right"):
+            expect(page.locator(pane)).to_contain_text(re.compile(r"Final return .* after 28 steps"))
+
+        go_to(page, "Publish")
+        expect(page.locator("#publish-summary")).to_contain_text(run.id)
+        page.get_by_label("Hugging Face token").fill(TOKEN)
+        press(page, "Push to the Hub")
+        expect(page.locator("#publish-outcome a")).to_have_attribute("href", f"{hub.url}/tester/grpo-{run.id}")
+        (repo,) = hub.repos.values()
+        assert repo.private and "adapter_model.safetensors" in repo.files
+        assert TOKEN not in page.evaluate("JSON.stringify(localStorage)")
+
+
+def test_a_run_outlives_its_browser_however_much_it_prints(browser, model, store, hub, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(NOISY_WORKER)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with serving() as (url, *_):
+        page = open_page(browser, url)
+        fill_in(page, {"model": "org/misspelt"})
+        press(page, "Start training")
+        expect(page.locator("#status .note.bad")).to_contain_text("Check the spelling")
+
+        go_to(page, "Train")
+        unfold(page, "Warm start", "Evaluation")
+        fill_in(page, {"model": model, "train.max_steps": 5, "warm_start.steps": 0, "eval.episodes": 10})
+        press(page, "Start training")
+        wait_until(lambda: len(store.runs()) == 2)
+        page.close()
+        (run,) = store.queue()
+        wait_until(lambda: run.status().state == "finished")
+        assert run.worker_log.stat().st_size > 2**20
+
+        page = open_page(browser, url)
+        go_to(page, "Monitor")
+        expect(page.locator("#verdict")).to_contain_text("After GRPO the model is")
+        expect(page.locator("[data-key=reward] .point")).to_have_count(5)
+
+
+def test_live_charts_keep_zoom_and_hidden_traces_in_a_page_that_stays_flat(browser, model, store):
+    run = store.create(tiny_config(model))
+    layers = {f"rewards/{name}/mean": 0.5 for name in run.config.rewards}
+    logged = 0
+
+    def log(count):
+        """As a worker would. 600 more steps leave the thinned curve the same number of points."""
+        nonlocal logged
+        for step in range(logged + 1, logged + count + 1):
+            append_record(run.metrics_log(), {"step": step, "reward": step % 7, "rollouts_offset": 0, **layers})
+        logged += count
+        Reporter(run).report("grpo", logged, 100_000)
+
+    def refresh():
+        log(600)
+        wait_until(lambda: plotted_steps(page)[-1:] == [logged])
+        return page.evaluate(
+            """[document.querySelectorAll('*').length, document.styleSheets.length,
+                [...document.querySelectorAll('style')].reduce((n, each) => n + each.sheet.cssRules.length, 0)]"""
+        )
+
+    with run.worker_lock():
+        with run.editing_status() as status:
+            status.state = "running"
+        with serving() as (url, *_):
+            page = open_page(browser, url)
+            refresh()
+            plot = page.locator("[data-key=weighted] > div")
+            plot.locator(".legendtoggle").first.click()
+            wait_until(lambda: plot.evaluate("plot => plot.data[1].visible") == "legendonly")
+            box = plot.locator(".nsewdrag").bounding_box()
+            page.mouse.move(box["x"] + 40, box["y"] + 20)
+            page.mouse.down()
+            page.mouse.move(box["x"] + 140, box["y"] + 90, steps=5)
+            page.mouse.up()
+            page.mouse.move(0, 0)
+            zoom = plot.evaluate("plot => plot.layout.xaxis.range")
+            assert 1 < zoom[0] < zoom[1] < 500
+
+            first, *_, last = [refresh() for _ in range(6)]
+            assert plot.evaluate("plot => [plot.layout.xaxis.range, plot.data[1].visible]") == [
+                zoom,
+                "legendonly",
+            ]
+            assert last[1:] == first[1:] and last[0] < first[0] + 30  # axis ticks come and go
+
+
+def test_another_address_needs_the_printed_password(store):
+    with serving("--host", "127.0.0.2") as (url, _, printed), httpx.Client(base_url=url) as client:
+        assert client.get("/config").status_code == 401
+        client.post("/login", data={"username": "owner", "password": printed.split()[-1]})
+        assert client.get("/config").status_code == 200
