@@ -23,6 +23,6 @@ benchmark: .venv/installed
 	$(BIN)/pip install -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed requirements-dev.txt
-	$(BIN)/pip install -r requirements-dev.txt
+.venv/installed-dev: .venv/installed requirements-dev.txt requirements-openenv.txt
+	$(BIN)/pip install -e '.[dev]'
 	touch $@

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from huggingface_hub.utils import validate_repo_id
 from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 
-from engine.envs.contract import EnvOptions
-from engine.envs.registry import ENVIRONMENTS, make_environment
+from engine.envs.contract import EnvOptions, Layer
+from engine.envs.registry import ENVIRONMENTS
 from engine.errors import ConfigError
+from engine.rewards.registry import BUILT_IN, LayerOptions, split_key
 from engine.settings import Settings, setting, suggest
 
 DEFAULT_STEPS = 100
@@ -94,8 +93,8 @@ class Lora(Settings):
 
 class Eval(Settings):
     episodes: int = setting(200, "Held-out problems", "Evaluated when training ends; 0 is off.", ge=0, le=100_000)
-    mode: Literal["decisions", "episodes"] = setting(
-        "decisions", "Evaluate on", "One decision from a state of each held-out seed, or its whole episode."
+    mode: Literal["auto", "decisions", "episodes"] = setting(
+        "auto", "Evaluate on", "One decision for each held-out seed, or its whole episode. Auto is as in training."
     )
     greedy: bool = setting(False, "Greedy decoding", "Take the likeliest token instead of sampling as in training.")
     split: Literal["test", "validation"] = setting(
@@ -129,6 +128,7 @@ class RunConfig(Settings):
     )
     env: SerializeAsAny[EnvOptions]
     rewards: dict[str, float] = Field(default_factory=dict, validate_default=True)
+    layers: LayerOptions = Field(LayerOptions(), validate_default=True)
     sampling: Sampling = Sampling()
     warm_start: WarmStart = WarmStart()
     train: Train = Train()
@@ -148,18 +148,45 @@ class RunConfig(Settings):
     @field_validator("rewards")
     @classmethod
     def _every_layer_weighted(cls, given: dict[str, float], info: ValidationInfo) -> dict[str, float]:
-        if "env" not in info.data:
-            return given
-        defaults = {name: layer.weight for name, layer in make_environment(info.data["env"]).layers.items()}
-        for name, weight in given.items():
-            if name not in defaults:
-                raise _KeyedError(name, f"unknown layer. {suggest(name, defaults)}")
-            if abs(weight) > MAX_WEIGHT:
-                raise _KeyedError(name, f"a weight must be within ±{MAX_WEIGHT:,.0f}")
-        weights = defaults | given
-        if not any(weights.values()):
-            raise _KeyedError(next(iter(weights)), "every weight is 0, so there is nothing to learn from")
-        return weights
+        options = info.data.get("env")
+        return _weigh(given, options and ENVIRONMENTS[options.name].declared_layers(options))
+
+    @field_validator("layers")
+    @classmethod
+    def _used_layers_are_set_up(cls, layers: Any, info: ValidationInfo) -> Any:
+        for name in BUILT_IN.keys() & info.data.get("rewards", {}).keys():
+            for option, value in getattr(layers, name):
+                if value is None:
+                    raise _KeyedError(f"{name}.{option}", "needs a value")
+        return layers
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """By layer name, where a key of `rewards` may also name a file."""
+        return {split_key(key)[1]: weight for key, weight in self.rewards.items()}
+
+    def with_layers(self, declared: Mapping[str, Layer]) -> Self:
+        """With weights for the environment's layers, which parsing cannot know if they are in a person's code."""
+        try:
+            return self.model_copy(update={"rewards": _weigh(self.rewards, declared)})
+        except _KeyedError as error:
+            raise ConfigError({f"rewards.{error.key}": str(error)}) from None
+
+
+def _weigh(given: dict[str, float], declared: Mapping[str, Layer] | None) -> dict[str, float]:
+    weights = {name: layer.weight for name, layer in (declared or {}).items()} | given
+    names = [split_key(key)[1] for key in weights]
+    for key, weight in given.items():
+        file, name = split_key(key)
+        if file is None and declared is not None and name not in (known := [*declared, *BUILT_IN]):
+            raise _KeyedError(key, f"unknown layer. {suggest(name, known)} Your own is written file.py:function.")
+        if file and not (file.endswith(".py") and name.isidentifier()):
+            raise _KeyedError(key, "a function is written file.py:function")
+        if file and names.count(name) > 1:
+            raise _KeyedError(key, f"another layer is also called {name}. Rename the function.")
+        if abs(weight) > MAX_WEIGHT:
+            raise _KeyedError(key, f"a weight must be within ±{MAX_WEIGHT:,.0f}")
+    return weights
 
 
 class _KeyedError(ValueError):
@@ -186,6 +213,8 @@ def _explain(detail: Mapping[str, Any], tables: Mapping[str, Any]) -> tuple[str,
         return key, f"unknown setting. {_nearest_key(key, tables)}"
     if detail["type"] == "missing" or detail["input"] is None:
         return key, "needs a value"
+    if detail["type"] == "string_pattern_mismatch" and key.endswith("url"):
+        return key, "must start with http:// or https://, and hold no password or key"
     return key, str(cause or f"{detail['msg'].removeprefix('Input ')}, not {detail['input']!r}")
 
 
@@ -194,31 +223,8 @@ def _nearest_key(key: str, tables: Mapping[str, Any]) -> str:
     for section, field in RunConfig.model_fields.items():
         if isinstance(field.default, Settings):
             known += [f"{section}.{name}" for name in type(field.default).model_fields]
+    known += [f"layers.{layer}.{name}" for layer, kind in BUILT_IN.items() for name in kind.model_fields]
     if key.startswith("env."):
         known += [f"env.{name}" for name in ENVIRONMENTS[tables["env"]["name"]].Options.model_fields]
     in_another_table = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
     return f"Did you mean {' or '.join(in_another_table)}?" if in_another_table else suggest(key, known)
-
-
-def check_sources(config: RunConfig) -> None:
-    """Refuse a model or adapter that cannot exist. Apart from parsing: a stored run outlives its folders."""
-    sources = {"model": (config.model, "config.json"), "adapter": (config.adapter, "adapter_config.json")}
-    problems = {
-        key: problem
-        for key, (source, marker) in sources.items()
-        if source is not None and (problem := _source_problem(source, marker))
-    }
-    if problems:
-        raise ConfigError(problems)
-
-
-def _source_problem(source: str, marker: str) -> str | None:
-    if Path(source).is_absolute():
-        if not Path(source).is_dir():
-            return f"there is no folder {source}"
-        return None if (Path(source) / marker).is_file() else f"the folder {source} has no {marker}"
-    try:
-        validate_repo_id(source)
-    except ValueError:
-        return f"{source!r} is neither a folder nor a Hub id like owner/name"
-    return None

@@ -2,18 +2,21 @@
 
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from engine.config import RunConfig, parse_config
+from engine.envs.dataset.tables import SUFFIXES
 from engine.errors import InputError
+from engine.rewards.registry import BUILT_IN, split_key
 from engine.settings import suggest
 
 PRESETS = Path(__file__).parent / "presets"
-SOURCE_KEYS = ("model", "adapter")  # each a Hub id or a folder
+INPUT_KEYS = ("env.path", "env.test_path")
+PATH_KEYS = ("model", "adapter", *INPUT_KEYS)  # each a Hub id or a path
 LENGTH_KEYS = ("train.max_steps", "train.epochs")
 
 
@@ -47,27 +50,44 @@ def config_from_keys(values: Mapping[str, Any]) -> RunConfig:
     return parse_config(_nest(_with_absolute_folders(values, Path.cwd())))
 
 
+def stored_config(file: Path) -> RunConfig:
+    """A run's own, whose data and code are beside it."""
+    values = flatten(tomllib.loads(file.read_text(encoding="utf-8")))
+    return parse_config(_nest(_with_absolute_folders(values, file.parent, INPUT_KEYS)))
+
+
+def with_paths(config: RunConfig, change: Callable[[str], str], keys: Sequence[str] = PATH_KEYS) -> RunConfig:
+    return parse_config(_nest(_change_paths(flatten(config.model_dump(exclude_none=True)), change, keys)))
+
+
 def to_toml(config: RunConfig) -> str:
-    return tomli_w.dumps(config.model_dump(exclude_none=True))
+    unused = {
+        name for name, kind in BUILT_IN.items() if name not in config.rewards and getattr(config.layers, name) == kind()
+    }
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"layers": unused}))
 
 
-def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in tables.items():
-        values |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+        if isinstance(value, dict) and prefix in ("", "layers."):
+            values |= flatten(value, f"{prefix}{name}.")
+        else:
+            values[prefix + name] = value
     return values
 
 
 def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
     tables: dict[str, Any] = {}
     for key, value in values.items():
-        section, dot, name = key.partition(".")
-        if not dot:
-            tables[key] = value
-        elif isinstance(tables.setdefault(section, {}), dict):
-            tables[section][name] = value
-        else:
-            raise InputError(f"{key}: {section} is not a table of settings")
+        *sections, name = key.split(".", 2 if key.startswith("layers.") else 1)
+        table = tables
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise InputError(f"{key}: {section} is not a table of settings")
+        if value is not None or sections != ["rewards"]:  # an empty weight takes the layer out
+            table[name] = value
     return tables
 
 
@@ -88,11 +108,23 @@ def _parse_override(text: str) -> tuple[str, Any]:
         return key, value or None  # a shell has usually eaten the quotes
 
 
-def _with_absolute_folders(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    resolved = dict(values)
-    for key in SOURCE_KEYS:
-        if isinstance(source := values.get(key), str) and source:
-            folder = base / os.path.expanduser(source)  # noqa: PTH111 (Path's raises for an unknown user)
-            if source.startswith((".", "~")) or os.path.isdir(folder):  # noqa: PTH112 (never raises)
-                resolved[key] = str(folder.resolve())
-    return resolved
+def _with_absolute_folders(values: Mapping[str, Any], base: Path, keys: Sequence[str] = PATH_KEYS) -> dict[str, Any]:
+    def resolve(source: str) -> str:
+        path = base / os.path.expanduser(source)  # noqa: PTH111 (Path's raises for an unknown user)
+        is_local = source.startswith((".", "~")) or source.lower().endswith((".py", *SUFFIXES))
+        # Anything else is a Hub id. Not resolved through links: a file in the Hub's cache would lose its suffix.
+        return os.path.abspath(path) if is_local or os.path.exists(path) else source  # noqa: PTH100, PTH110
+
+    return _change_paths(values, resolve, keys)
+
+
+def _change_paths(values: Mapping[str, Any], change: Callable[[str], str], keys: Sequence[str]) -> dict[str, Any]:
+    """The paths under `keys`, and always those of reward functions."""
+    changed = {}
+    for key, value in values.items():
+        file, name = split_key(key.removeprefix("rewards.").strip("\"'"))
+        if key.startswith("rewards.") and file:
+            changed[f"rewards.{change(file)}:{name}"] = value
+        else:
+            changed[key] = change(value) if key in keys and isinstance(value, str) and value else value
+    return changed

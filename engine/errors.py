@@ -1,5 +1,8 @@
 """Errors whose message is written for the person using the product."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class LabError(Exception):
     """Shown as its message alone, with no traceback."""
@@ -17,11 +20,29 @@ class ConfigError(InputError):
     """One or more bad settings, by dotted key, so that a form can show each beside its field."""
 
     def __init__(self, problems: dict[str, str]) -> None:
-        super().__init__("\n".join(f"{key}: {message}" for key, message in problems.items()))
+        super().__init__(problems)
         self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(f"{key}: {message}" for key, message in self.problems.items())
 
 
 class WorkError(LabError):
     """The input was fine, but the work failed. The message gives the cause and a remedy."""
 
     exit_code = 1
+
+
+class Stopped(Exception):
+    """The run was asked to stop."""
+
+
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Bad input inside the block is this setting's fault."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except InputError as error:
+        raise ConfigError({key: str(error)}) from None

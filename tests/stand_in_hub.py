@@ -7,7 +7,7 @@ import re
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import yaml
 
@@ -42,7 +42,7 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = unquote(urlsplit(self.path).path)
         signed_in = self.headers.get("Authorization") == f"Bearer {TOKEN}"
-        if self.command == "POST" and not signed_in:
+        if self.command == "POST" and "paths-info" not in path and not signed_in:
             return self.answer({"error": "Invalid credentials"}, 401)
         for pattern, action in ROUTES.items():
             if match := re.fullmatch(pattern, path):
@@ -82,11 +82,15 @@ class Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": name} for name in repo.files]
         self.answer({"id": self.repo_id, "private": repo.private, "sha": repo.sha, "siblings": siblings})
 
-    def tree(self, repo):
+    def paths_info(self, repo):
+        self.tree(repo, parse_qs(self.body.decode())["paths"])
+
+    def tree(self, repo, only=None):
         self.answer(
             [
                 {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
                 for name, data in repo.files.items()
+                if only is None or name in only
             ]
         )
 
@@ -127,11 +131,12 @@ REPO = r"(?P<repo>[^/]+/[^/]+)"
 ROUTES = {
     "/api/repos/create": Handler.create,
     "/api/validate-yaml": Handler.validate_card,
-    rf"/api/models/{REPO}(?:/revision/\w+)?": Handler.info,
-    rf"/api/models/{REPO}/tree/\w+/?": Handler.tree,
+    rf"/api/(?:models|datasets)/{REPO}(?:/revision/\w+)?": Handler.info,
+    rf"/api/(?:models|datasets)/{REPO}/tree/\w+/?": Handler.tree,
+    rf"/api/datasets/{REPO}/paths-info/\w+": Handler.paths_info,
     rf"/api/models/{REPO}/preupload/main": Handler.preupload,
     rf"/api/models/{REPO}/commit/main": Handler.commit,
     rf"/{REPO}\.git/info/lfs/objects/batch": Handler.batch,
-    rf"/{REPO}/resolve/\w+/(?P<name>.+)": Handler.download,
+    rf"(?:/datasets)?/{REPO}/resolve/\w+/(?P<name>.+)": Handler.download,
     r"/large/\w+": Handler.upload,
 }

@@ -176,3 +176,47 @@ def test_another_address_needs_the_printed_password(store):
         assert client.get("/config").status_code == 401
         client.post("/login", data={"username": "owner", "password": printed.split()[-1]})
         assert client.get("/config").status_code == 200
+
+
+EDITOR_CODE = "import os\ndef brevity(completions, **kwargs): return [-len(each) / 10 for each in completions]"
+
+
+def test_upload_a_csv_pick_a_layer_write_another_try_both_and_train(browser, model, store, tmp_path):
+    rows = "".join(f"What is {number} and one?;{number + 1:03}\r\n" for number in range(40))
+    (tmp_path / "sums.csv").write_bytes(f"\ufeffMy sums;\r\n;\r\nQuestion;Answer\r\n{rows}".encode())
+    with serving() as (url, *_):
+        page = open_page(browser, url)
+        fill_in(page, {"model": model, "train.max_steps": 3})
+        unfold(page, "Task:", "Reward layers")
+        pick(page, "Task", re.compile("^dataset"))
+        page.locator("#task-dataset input[type=file]").first.set_input_files(tmp_path / "sums.csv")
+        expect(page.locator("#preview .exact")).to_contain_text(re.compile(r"<s>user\sWhat is \d+ and one\?<\|end\|>"))
+        expect(page.locator("#preview")).to_contain_text("30 to train on")
+        expect(page.get_by_role("combobox", name="Answer column")).to_have_value("Answer")
+        asked = int(re.search(r"What is (\d+)", page.locator("#preview .exact").inner_text())[1])
+
+        press(page, "Start training")
+        expect(page.locator("#refusal")).to_contain_text("no layer has a weight")
+        page.get_by_role("checkbox", name="exact_match").check()
+        page.locator("#editor .cm-content").fill(EDITOR_CODE)
+        page.get_by_label("Weight of brevity").fill("2")
+        page.get_by_label("Reward bench").fill(f"{asked + 1:03}\n{asked + 1}")
+        press(page, "Score these")
+        expect(page.locator("#bench tbody tr").first.locator("td")).to_have_text(
+            [f"{asked + 1:03}", "+0.71", "0.40", "1.00", "-0.30"]
+        )
+        press(page, "Sample from the model and score")
+        expect(page.locator("#bench tbody tr")).to_have_count(8)
+
+        press(page, "Start training")
+        expect(page.locator("#verdict")).to_contain_text("8 held-out problems")
+        expect(page.locator("#groups")).to_contain_text("brevity")
+        (run,) = store.runs()
+        assert run.config.weights == {"exact_match": 1.0, "brevity": 2.0} and len(run.metrics()) == 3
+
+        go_to(page, "Play")
+        expect(page.locator("#play-right")).to_contain_text("Trained")
+        pick(page, "Left player", "oracle")
+        expect(page.locator("#play-left")).to_contain_text("Scripted: oracle")
+        press(page, "Step")
+        expect(page.locator("#play-left")).to_contain_text("Final return 0.40")

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import hardware
-from engine.config import check_sources, parse_config
+from engine.config import parse_config
 from engine.config_files import flatten, load_config, preset_names, to_toml
 from engine.errors import ConfigError, InputError
+from engine.settling import check_sources, settle
 
 KEYS = list(flatten(load_config("quickstart").model_dump()))
 
@@ -64,7 +65,7 @@ def test_one_weight_changes_and_the_others_keep_their_defaults():
     weights = load_config("quickstart", ["rewards.env_reward=2"]).rewards
     assert weights == {"format_valid": 0.05, "action_legal": 0.05, "env_reward": 2.0, "belief_accuracy": 3.0}
     with pytest.raises(ConfigError, match="nothing to learn"):
-        load_config("quickstart", [f"rewards.{name}=0" for name in weights])
+        settle(load_config("quickstart", [f"rewards.{name}=0" for name in weights]))
 
 
 def test_epochs_replace_a_presets_steps():

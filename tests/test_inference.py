@@ -7,12 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.envs.contract import Reply
-from engine.errors import WorkError
+from engine.errors import InputError, WorkError
 from engine.inference.choices import choose
 from engine.inference.client import Inference
 from engine.inference.messages import ChatRequest, PlayRequest, Scripted
+from engine.models.adapters import save_adapter
 from engine.models.decoding import Decoding
+from engine.models.loading import load_base
 from engine.runs.store import RunStore
+from tests.tiny import with_random_adapter
 
 GREEDY = Decoding(20, temperature=0)
 
@@ -28,9 +31,12 @@ def ask(inference, choice, text, decoding=GREEDY, seed=0):
     return list(inference.stream(ChatRequest(choice, [{"role": "user", "content": text}], decoding, seed)))[-1].text
 
 
-def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, finished_run, rhythm_model):
+def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, finished_run, rhythm_model, tmp_path):
+    # A run's adapter may well leave a greedy reply unchanged, and then a mix-up would not show.
+    save_adapter(with_random_adapter(load_base(rhythm_model, "cpu")).model, tmp_path)
+    base_choice = choose(finished_run, "base")
     texts = ["Plan one week.", "Who are you?"]
-    jobs = [(choose(finished_run, name), text) for text in texts for name in ("base", "latest")]
+    jobs = [(base_choice._replace(adapter=adapter), text) for text in texts for adapter in (None, str(tmp_path))]
     with ThreadPoolExecutor(4) as pool:
         replies = list(pool.map(lambda job: ask(inference, *job), jobs))
     base, tokenizer = AutoModelForCausalLM.from_pretrained(rhythm_model), AutoTokenizer.from_pretrained(rhythm_model)
@@ -70,7 +76,7 @@ def test_every_kind_of_player_meets_the_same_episode(inference, finished_run):
 
 
 def test_an_error_or_a_death_costs_one_request(inference, finished_run):
-    with pytest.raises(WorkError, match="context of 1024"):
+    with pytest.raises(InputError, match="context of 1024"):
         ask(inference, choose(finished_run, "base"), "word " * 2000)
     stream = inference.stream(PlayRequest(finished_run.config, 0, (), choose(finished_run, "base"), None))
     inference._process.kill()

@@ -12,8 +12,8 @@ from engine.envs.rhythm import world
 from engine.envs.rhythm.policies import random as random_reply
 from engine.envs.rhythm.prompt import LEVEL_EDGES, TASK, read
 from engine.envs.rhythm.replies import parse
-from engine.evaluation.held_out import HeldOut
 from engine.evaluation.statistics import paired_interval
+from tests.tiny import held_out_of
 
 
 def rhythm(*overrides):
@@ -119,7 +119,7 @@ def test_policies_rank_as_they_should_and_no_exploit_pays(people, mode, count):
         f"eval.episodes={count}",
         "eval.split=validation",
     ]
-    trials = HeldOut(load_config("quickstart", settings)).baselines()
+    trials = held_out_of(load_config("quickstart", settings)).baselines()
     oracle, heuristic = trials.pop("oracle"), trials.pop("heuristic")
     assert paired_interval(oracle.totals, heuristic.totals).low > 0
     assert len(trials) == 6

@@ -11,13 +11,12 @@ from scipy.stats import ttest_rel
 from engine.config_files import load_config
 from engine.envs.contract import Problem, Reply
 from engine.envs.registry import make_environment
-from engine.evaluation.held_out import HeldOut
 from engine.evaluation.statistics import paired_interval
 from engine.rollouts.advantages import advantages
 from engine.rollouts.collector import Group, Rollout, collect
 from engine.rollouts.scripted import fixed_actor, scripted_actor
 from engine.runs.log_tail import newest_rollouts
-from tests.tiny import Spaces, tiny_config, train_here
+from tests.tiny import Spaces, held_out_of, task_of, tiny_config, train_here
 
 CONFIG = load_config("quickstart", ["eval.split=validation"])
 ENV = make_environment(CONFIG.env)
@@ -26,7 +25,7 @@ scores = st.floats(-100, 100)
 
 def group_of(**layers):
     rows = [dict(zip(layers, values, strict=True)) for values in zip(*layers.values(), strict=True)]
-    return Group(Problem(0), [Rollout(None, group_layers=row) for row in rows])
+    return Group(Problem(0), [Rollout(group_layers=row) for row in rows])
 
 
 @given(scores, scores, st.sampled_from(["group", "batch", "none"]))
@@ -48,10 +47,10 @@ def test_a_missing_score_gives_no_advantage():
 
 def test_an_episode_is_the_same_stepped_or_played_out():
     actor = scripted_actor(ENV.scripted_policies()["random"])
-    (whole,) = collect(ENV, [Problem(5)], actor, seed=1, horizon=None)[0].rollouts
+    (whole,) = collect(task_of(CONFIG), [Problem(5)], actor, seed=1, horizon=None)[0].rollouts
     replies = tuple(turn.response.reply for turn in whole.turns)
     assert len(replies) == 28 and len(set(replies)) > 20 and whole.layers["format_valid"] == 28
-    (stepped,) = collect(ENV, [Problem(5, replies[:9])], actor, seed=1)[0].rollouts
+    (stepped,) = collect(task_of(CONFIG), [Problem(5, replies[:9])], actor, seed=1)[0].rollouts
     assert stepped.turns == whole.turns[9:10]
 
 
@@ -62,7 +61,7 @@ def test_every_sample_of_every_group_has_its_own_seed():
         seeds.extend(request.seed for request in requests)
         return fixed_actor(Reply(""))(requests)
 
-    collect(ENV, [Problem(5), Problem(5)], actor, seed=0, samples=4, horizon=2)
+    collect(task_of(CONFIG), [Problem(5), Problem(5)], actor, seed=0, samples=4, horizon=2)
     assert len(set(seeds)) == 16
 
 
@@ -83,7 +82,7 @@ def test_the_interval_is_scipys_paired_one(seed, count):
 
 
 def test_swapping_prompts_costs_only_a_policy_that_reads_them():
-    held_out = HeldOut(CONFIG)
+    held_out = held_out_of(CONFIG)
     reading, blind = (
         paired_interval(*held_out.totals_with_own_and_swapped_prompts(actor))
         for actor in (scripted_actor(ENV.scripted_policies()["heuristic"]), fixed_actor(Reply("555 sleep")))
@@ -93,7 +92,7 @@ def test_swapping_prompts_costs_only_a_policy_that_reads_them():
 
 def test_no_fixed_reply_beats_the_constant_policy():
     held_out, rng = (
-        HeldOut(load_config("quickstart", ["eval.episodes=30", "env.profile_mode=personas"])),
+        held_out_of(load_config("quickstart", ["eval.episodes=30", "env.profile_mode=personas"])),
         Random(0),
     )
     best = held_out.best_constant().score

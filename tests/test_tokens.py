@@ -25,9 +25,9 @@ from tests.tiny import (
     END_OF_TURN,
     EOS,
     TEMPLATE,
-    Spaces,
     make_tokenizer,
     save_model,
+    task_of,
     tiny_config,
     train_here,
     with_random_adapter,
@@ -39,7 +39,7 @@ MESSAGES = [{"role": "user", "content": "Plan one week."}]
 @pytest.mark.parametrize("template", [TEMPLATE, TEMPLATE.replace("{{ bos_token }}", "")])
 def test_exactly_one_bos_however_the_prompt_arrives(template):
     tokenizer = make_tokenizer(template)
-    encoder = Encoder(tokenizer, [])
+    encoder = Encoder(tokenizer, frozenset())
     templated = tokenizer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
     assert encoder.encode_prompt(MESSAGES) == encoder.encode_prompt(templated)
     for prompt in (MESSAGES, templated, "Plan one week."):
@@ -48,7 +48,7 @@ def test_exactly_one_bos_however_the_prompt_arrives(template):
 
 
 def test_a_model_without_a_chat_template_gets_the_messages_text():
-    encoder = Encoder(make_tokenizer(None), [])
+    encoder = Encoder(make_tokenizer(None), frozenset())
     assert encoder.encode_prompt(MESSAGES) == encoder.encode_prompt("Plan one week.\n\n")
     assert encoder.encode_reply("a")[-1] == EOS
 
@@ -60,7 +60,7 @@ def test_a_demonstration_ends_as_the_templates_turns_do(model):
 def test_chat_sees_the_tokens_that_training_sees(model):
     config, decoding = tiny_config(model), Decoding(12, temperature=0)
     env = make_environment(config.env)
-    (group,) = collect(env, [Problem(0)], model_actor(load_base(model, "cpu", "fp32"), decoding), seed=0)
+    (group,) = collect(task_of(config), [Problem(0)], model_actor(load_base(model, "cpu", "fp32"), decoding), seed=0)
     streamed = []
     handle(ChatRequest(base_choice(config), env.reset(0).observe(), decoding, 0), False, streamed.append)
     assert streamed[-1] == group.rollouts[0].turns[0].response.reply
@@ -96,7 +96,7 @@ def test_the_real_end_token_is_trained_on_and_padding_is_not(model, store, space
     config = tiny_config(model, env__name="spaces", train__beta=0.0)
     run, policy = store.create(config), with_random_adapter(load_base(model, "cpu", "fp32"))
     assert policy.encoder.tokenizer.pad_token_id == EOS
-    trainer = GrpoTrainer(run, policy, BatchSource(run, Spaces(config.env), None), MemoryPlan(2, 1, False))
+    trainer = GrpoTrainer(run, policy, BatchSource(run, task_of(config), None), MemoryPlan(2, 1, False))
     batch = trainer._as_tensors([Row([0, 5], [7, EOS], True, 1.0), Row([0, EOS, 6], [7, 8, 9, EOS], True, -1.0)])
     assert batch["completion_mask"].tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
     assert batch["prompt_mask"].tolist() == [[0, 1, 1], [1, 1, 1]]

@@ -14,7 +14,7 @@ from engine.rollouts.model_actor import model_actor
 from engine.training.batches import BatchSource
 from engine.training.memory_plan import MemoryPlan
 from engine.training.trainer import GrpoTrainer
-from tests.tiny import Spaces, nudge, save_model, tiny_config, with_random_adapter
+from tests.tiny import Spaces, nudge, save_model, task_of, tiny_config, with_random_adapter
 
 PROMPTS, SAMPLES, LENGTH, TEMPERATURE = 4, 4, 12, 0.8
 
@@ -81,7 +81,7 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
         responses.extend(act(requests))
         return responses
 
-    ours = gradient_of_one_step(GrpoTrainer(run, policy, BatchSource(run, Spaces(config.env), recording), plan))
+    ours = gradient_of_one_step(GrpoTrainer(run, policy, BatchSource(run, task_of(config), recording), plan))
     assert len({len(each.prompt_ids) for each in responses}) > 1
     assert {each.reply.finished for each in responses} == {True, False}
 

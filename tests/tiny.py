@@ -11,9 +11,11 @@ from engine.config_files import config_from_keys
 from engine.envs.contract import Environment, EnvOptions, Episode, Layer, Outcome, Problem
 from engine.envs.rhythm import policies, prompt
 from engine.envs.rhythm.environment import Rhythm
+from engine.evaluation.held_out import HeldOut
 from engine.models.adapters import with_new_adapter
 from engine.models.encoding import Encoder
 from engine.seeds import seeded
+from engine.task import Task
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 
@@ -74,7 +76,7 @@ def save_model(folder, model_type="llama", stop_often=False, generation=None, te
 
 def _teach_rhythms_format(model, tokenizer):
     """Random replies in the right form, so that rewards differ within a group from the first step."""
-    env, encoder, rng = Rhythm(Rhythm.Options(name="rhythm")), Encoder(tokenizer, [END_OF_TURN]), seeded(0)
+    env, encoder, rng = Rhythm(Rhythm.Options(name="rhythm")), Encoder(tokenizer, frozenset([END_OF_TURN])), seeded(0)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for index in range(400):
         week = env.replay(env.problem("train", index))
@@ -110,7 +112,28 @@ def tiny_config(model, **changes):
         "train.learning_rate": 1e-2,
         "eval.episodes": 0,
     }
-    return config_from_keys(values | {key.replace("__", "."): value for key, value in changes.items()})
+    return config_from_keys(
+        values | {key if "." in key else key.replace("__", "."): value for key, value in changes.items()}
+    )
+
+
+def task_of(config):
+    return Task(config).prepare()
+
+
+def held_out_of(config):
+    return HeldOut(task_of(config), config.eval)
+
+
+def dataset_config(model, path, layers=None, **changes):
+    weights = {f"rewards.{key}": weight for key, weight in (layers or {"exact_match": 1.0}).items()}
+    return tiny_config(model, env__name="dataset", env__path=str(path), **changes | weights)
+
+
+def write_questions(path, count=40):
+    lines = (f"What is {number} and one?,{number + 1},topic {number % 8}\n" for number in range(count))
+    path.write_text("question,answer,topic\n" + "".join(lines))
+    return path
 
 
 def train_here(store, config, reporter=Reporter):

@@ -58,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     add("resume", "resume", "Continue a run to its end.", "run")
     score = add("score", "score", "Print rewards for given completions, as JSON lines.", "config", "set", "json")
     score.add_argument("file", metavar="FILE.jsonl", help="a line for each completion, with what fixes its problem")
+    add(
+        "preview", "preview", "Show a task's rows and exact prompt, and check its environment.", "config", "set", "json"
+    )
     add("baselines", "baselines", "Score the scripted policies.", "config", "set", "json")
     add("eval", "evaluate", "Compare base, start, trained and scripted policies.", "run", "set", "json")
     push = add("push", "push", "Push a run's adapter and model card to the Hub.", "run")

@@ -2,24 +2,30 @@
 
 import json
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from textwrap import shorten
 
 from tqdm import tqdm
 
-from engine.config import RunConfig, check_sources
+from engine.config import RunConfig
 from engine.config_files import load_config, override
 from engine.errors import InputError, WorkError
 from engine.evaluation.held_out import HeldOut
 from engine.evaluation.result import Evaluation, policy_table, stored_evaluation
 from engine.evaluation.scoring import score_file
+from engine.failures import explain
+from engine.preview import preview as preview_stages
 from engine.runs.engine_thread import EngineThread
 from engine.runs.run import Run
 from engine.runs.store import RunStore
+from engine.settling import check_layers, check_sources
+from engine.task import Task
 from ui.terminal import print_evaluation, print_table, watch
 from ui.wording import phase_and_count
 
-EVALUATION_KEYS = ("eval.", "env.", "rewards.", "sampling.", "device", "precision")
+EVALUATION_KEYS = ("eval.", "env.", "rewards.", "layers.", "sampling.", "device", "precision")
 
 
 def serve(host: str | None, port: int | None, open_browser: bool) -> None:
@@ -61,6 +67,7 @@ def _see_through(store: RunStore, run: Run) -> int:
     if status.state == "stopped":
         print(f"Stopped. Continue with: grpo-lab resume {run.id}", file=sys.stderr)
     elif status.state == "finished":
+        print(*status.notes, sep="\n", file=sys.stderr)
         if evaluation := stored_evaluation(run):
             print_evaluation(evaluation)
         print(f"Adapter: {run.final_adapter}")
@@ -90,12 +97,27 @@ def list_runs(as_json: bool) -> None:
 
 
 def score(source: str, file: str, overrides: list[str], as_json: bool) -> None:
-    for result in score_file(load_config(source, overrides), Path(file)):
-        print(json.dumps(result))
+    with _explained(), closing(Task(load_config(source, overrides))) as task:
+        check_layers(task.config)
+        for result in score_file(task, Path(file)):
+            print(json.dumps(result))
+
+
+def preview(source: str, overrides: list[str], as_json: bool) -> None:
+    with _explained():
+        *_, shown = preview_stages(load_config(source, overrides))
+    if as_json:
+        print(shown.model_dump_json(indent=2))
+        return
+    print_table([[shorten(cell, 40, placeholder="…") for cell in row] for row in shown.table])
+    print(*shown.notes, f"\nThe model gets {shown.prompt_tokens} tokens:\n{shown.prompt}", sep="\n")
 
 
 def baselines(source: str, overrides: list[str], as_json: bool) -> None:
-    scores = {name: trial.score for name, trial in HeldOut(load_config(source, overrides)).baselines().items()}
+    with _explained(), closing(Task(load_config(source, overrides))) as task:
+        check_layers(task.config)
+        trials = HeldOut(task.prepare(), task.config.eval).baselines()
+    scores = {name: trial.score for name, trial in trials.items()}
     if as_json:
         print(json.dumps({"policies": {name: each.model_dump() for name, each in scores.items()}}, indent=2))
     else:
@@ -118,15 +140,23 @@ def evaluate(run_id: str, overrides: list[str], as_json: bool) -> None:
 def _evaluate_now(run: Run, config: RunConfig) -> Evaluation:
     run.latest_checkpoint()
     check_sources(config.model_copy(update={"adapter": None}))
-    held_out = HeldOut(config)
-    from engine.evaluation.evaluate import PASSES, evaluate
-    from engine.failures import explain
-    from engine.models.loading import load_base
+    with _explained(), closing(Task(config)) as task:
+        held_out = HeldOut(task.prepare(), config.eval)
+        from engine.evaluation.evaluate import PASSES, evaluate
+        from engine.models.loading import load_base
 
-    try:
         base = load_base(config.model, config.device, config.precision)
         with tqdm(total=PASSES, desc="Evaluating", unit="pass", leave=False) as bar:
             return evaluate(run, held_out, base, lambda done, _: bar.update(done - bar.n))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """For work that loads a model or a tokenizer."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
     except (OSError, RuntimeError, MemoryError, FloatingPointError) as error:
         raise WorkError(str(explain(error))) from None
 

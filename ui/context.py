@@ -21,6 +21,7 @@ class Context:
     page: gr.Blocks
     tabs: gr.Tabs
     selected: gr.Dropdown  # the run's id, which every tab follows
+    open_tab: gr.State  # the label of the last one clicked
 
     # By default a listener serves one browser at a time, behind a spinner.
     QUIET: ClassVar[dict[str, Any]] = {

@@ -55,7 +55,7 @@ def reply_cell(text: str, finished: bool) -> Html:
 
 
 def score_cell(score: float | None) -> str:
-    return "–" if score is None else f"{score:.2f}"
+    return "–" if score is None else f"{score:z.2f}"
 
 
 def prompt_box(text: str) -> Html:

@@ -1,5 +1,6 @@
 """The page: a header with the selected run, and the tabs."""
 
+from functools import partial
 from typing import Any
 
 import gradio as gr
@@ -19,10 +20,11 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
             gr.HTML(HEADING, scale=1, min_width=320)
             selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
         with gr.Tabs() as tabs:
-            context = Context(store, inference, page, tabs, selected)
+            context = Context(store, inference, page, tabs, selected, gr.State())
             for label, module in TABS.items():
                 with gr.Tab(label, id=label) as tab:
                     module.build(context, tab)
+                tab.select(partial(str, label), outputs=context.open_tab, **context.QUIET)
 
         def open_page() -> tuple[Any, Any]:
             choices, queue = run_choices(store), store.queue()

@@ -5,7 +5,6 @@ from typing import Any
 
 import gradio as gr
 
-from engine.config import RunConfig
 from engine.inference.choices import base_choice, checkpoint_names, choose
 from engine.inference.messages import ModelChoice
 from ui.context import Context, run_choices
@@ -18,7 +17,7 @@ class Picker:
         tab: gr.Tab,
         name: str,
         preferred: tuple[str, ...],
-        others: Callable[[RunConfig], list[str]] = lambda _: [],
+        others: Callable[[str | None], list[str]] = lambda _: [],
     ) -> None:
         """Opens on the first of `preferred` that the run has."""
         self.context, self.preferred, self.others = context, preferred, others
@@ -27,11 +26,13 @@ class Picker:
             self.run = gr.Dropdown([], label="From run", allow_custom_value=True, min_width=200, scale=3)
         followed = gr.State()
         own = [self.run, self.which]
-        gr.on(
-            [tab.select, context.selected.change],
-            self._follow,
-            [context.selected, followed, *own],
-            [*own, followed],
+        inputs, outputs = [context.selected, followed, *own], [*own, followed]
+        tab.select(self._follow, inputs, outputs, **context.QUIET)
+        # Only while its tab is open: listing a task's players may load a dataset or take a server's connection.
+        context.selected.change(
+            lambda shown, *rest: self._follow(*rest) if shown == tab.label else gr.skip(),
+            [context.open_tab, *inputs],
+            outputs,
             trigger_mode="always_last",
             **context.QUIET,
         )
@@ -50,7 +51,7 @@ class Picker:
 
     def _names(self, selected: str | None, run_id: str | None) -> list[str]:
         run = self.context.find(run_id)
-        return [*(checkpoint_names(run) if run else ["base"]), *self.others(self.context.config_of(selected))]
+        return [*(checkpoint_names(run) if run else ["base"]), *self.others(selected)]
 
     def _default(self, names: list[str]) -> str:
         return next((name for name in self.preferred if name in names), names[0])

@@ -19,6 +19,9 @@ class Side:
     def history(self) -> tuple[Reply, ...]:
         return tuple(reply for reply, _ in self.turns)
 
+    def wants_a_scene(self, acting: bool) -> bool:
+        return self.scene is None or (acting and self.scene.prompt is not None)
+
     def enter(self, scene: Scene) -> None:
         self.scene = scene
         if scene.turn:
@@ -34,13 +37,13 @@ class Side:
             [
                 str(step),
                 reply_cell(reply.text, reply.finished),
-                outcome.action or "none",
-                *(score_cell(outcome.layers.get(name)) for name in self.weights),
+                tag("span", str(outcome.action or "none"), css="reply"),
                 score_cell(returns[step]),
+                *(score_cell(outcome.layers.get(name)) for name in self.weights),
             ]
             for step, (reply, outcome) in enumerate(self.turns, start=1)
         ]
-        header = ["#", "Reply", "Parsed", *layer_labels(list(self.weights)), "Return"]
+        header = ["#", "Reply", "Parsed", "Return", *layer_labels(list(self.weights))]
         steps = f"{len(rows)} step{'' if len(rows) == 1 else 's'}"
         over = self.scene.prompt is None
         return tag(

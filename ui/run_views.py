@@ -41,6 +41,8 @@ def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
         ]
     no_kl = [] if run.config.train.beta else ["no KL curve, as β is 0"]
     parts.append(tag("p", " · ".join([run.config.model, *status.setup.values(), *no_kl]), css="muted"))
+    if status.notes:
+        parts.append(tag("p", " ".join(status.notes), css="muted"))
     if status.failure:
         parts.append(note(f"{status.failure.cause}\n{status.failure.remedy}", "bad"))
     if status.state == "failed":
@@ -61,7 +63,7 @@ def evaluation_view(evaluation: Evaluation) -> Html:
             [*header[: -len(layers)], *layer_labels(layers)],
             [[policy_label(name), *rest] for name, *rest in rows],
         ),
-        table(["Figure", *map(policy_label, shown)], figures),
+        table(["Figure", *map(policy_label, shown)], figures) if figures else "",
     )
     return tag(
         "div",
@@ -80,10 +82,10 @@ def evaluation_view(evaluation: Evaluation) -> Html:
 def groups_view(record: dict[str, Any], layers: list[str]) -> Html:
     groups = record["groups"][:GROUPS_SHOWN]
     title = f"Newest groups: step {record['step']}, {len(groups)} of {len(record['groups'])}"
-    return join(tag("h3", title), tag("div", *(_group_view(group, layers) for group in groups), css="cards"))
+    return join(tag("h3", title), tag("div", *(group_view(group, layers) for group in groups), css="cards"))
 
 
-def _group_view(group: dict[str, Any], layers: list[str]) -> Html:
+def group_view(group: dict[str, Any], layers: list[str]) -> Html:
     rows = [
         [
             join(*(reply_cell(reply["text"], reply["finished"]) for reply in rollout["replies"])),

@@ -4,19 +4,32 @@ An environment makes episodes, each deterministic in (seed, history). A single-t
 episode of one step. Nothing here knows about tokens or models.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from random import Random
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from engine.errors import InputError
-from engine.settings import Settings
+from engine.settings import Json, Settings, setting
 
 # A chat message as transformers takes it: `content` is text, or a list of text and image parts.
 Message = dict[str, Any]
-Prompt = str | list[Message]
+
+
+class ToolChat(NamedTuple):
+    """Messages with tools of their own, for the chat template."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+
+
+Prompt = str | list[Message] | ToolChat
+Fits = Callable[[Prompt, int], bool]  # is this prompt within this many tokens, and the model's context?
 Split = Literal["train", "validation", "test"]
+FIRST_SEED: dict[Split, int] = {"train": 0, "validation": 1_000_000, "test": 2_000_000}
 # A score is None only where the layer does not apply, never for a malformed reply.
 Scores = dict[str, float | None]
 
@@ -53,9 +66,28 @@ class EnvOptions(Settings):
     """The `[env]` table. An environment's subclass adds its options, which appear in the form."""
 
     name: str
+    thinking: Literal["auto", "on", "off"] = setting(
+        "auto", "Thinking", "For a chat template that has the switch, as Qwen3's does.", advanced=True
+    )
+    tools: Json[list[dict[str, Any]]] | None = setting(
+        None, "Tools", "A JSON list of tool schemas for the chat template.", widget="long", advanced=True
+    )
+    chat_template_kwargs: Json[dict[str, Any]] | None = setting(
+        None, "Chat template arguments", "A JSON object of further ones.", widget="long", advanced=True
+    )
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        thinking = {} if self.thinking == "auto" else {"enable_thinking": self.thinking == "on"}
+        return (self.chat_template_kwargs or {}) | thinking | ({"tools": self.tools} if self.tools else {})
 
 
 class Episode(ABC):
+    # For the built-in layers and people's reward functions:
+    answer: str | None = None
+    columns: Mapping[str, Any] | None = None
+    prompt_was_text = False
+
     @property
     @abstractmethod
     def done(self) -> bool: ...
@@ -72,6 +104,9 @@ class Episode(ABC):
         """The state as HTML for Play; hidden state only if `reveal`."""
         return ""
 
+    def close(self) -> None:  # noqa: B027 (most episodes hold nothing)
+        """Let go of any connection or process."""
+
 
 ScriptedPolicy = Callable[[Any, Random], str]  # (the environment's own Episode, randomness) -> reply
 
@@ -79,7 +114,12 @@ ScriptedPolicy = Callable[[Any, Random], str]  # (the environment's own Episode,
 class Environment(ABC):
     Options: ClassVar[type[EnvOptions]]
     description: ClassVar[str]
-    reply_hint: ClassVar[str] = ""  # tells a person in Play what to type
+    reply_hint = ""  # tells a person in Play what to type
+    whole_episodes = False  # train and evaluate on episodes from their start, not on single decisions
+    usual_turns = 1  # in such an episode, for planning memory
+    max_live: int | None = None  # episodes that can be open at once
+    may_ignore_seeds = False
+    repeatable = True  # False if it does ignore them, which makes comparisons unpaired
 
     def __init__(self, options: Any) -> None:
         self.options = options
@@ -89,13 +129,21 @@ class Environment(ABC):
     def layers(self) -> Mapping[str, Layer]: ...
 
     @property
-    @abstractmethod
     def train_size(self) -> int:
         """Training problems in one epoch."""
+        return 10_000
 
-    @abstractmethod
+    def held_out_size(self, split: Split) -> int | None:
+        """None if there is no end to them."""
+        return None
+
     def problem(self, split: Split, index: int) -> Problem:
         """Problems of different splits never share a seed."""
+        return Problem(FIRST_SEED[split] + index)
+
+    @property
+    def horizon(self) -> int | None:
+        return None if self.whole_episodes else 1
 
     @abstractmethod
     def reset(self, seed: int) -> Episode: ...
@@ -108,14 +156,14 @@ class Environment(ABC):
             episode.step(reply)
         return episode
 
-    def problem_from_row(self, row: Mapping[str, Any]) -> Problem:
-        """The problem that a line of `grpo-lab score` input names."""
+    def episode_from_row(self, row: Mapping[str, Any]) -> Episode:
+        """The state that a line of `grpo-lab score` input names."""
         seed, history = row.get("seed"), row.get("history", [])
         if type(seed) is not int:
             raise InputError("seed must be a whole number")
         if not isinstance(history, list) or not all(isinstance(text, str) for text in history):
             raise InputError("history must be a list of earlier replies, each as text")
-        return Problem(seed, tuple(map(Reply, history)))
+        return self.replay(Problem(seed, tuple(map(Reply, history))))
 
     def score_group(self, replies: Sequence[Sequence[Reply]]) -> Mapping[str, Sequence[float | None]]:
         """Layers that compare a training group's rollouts with each other: a score for each rollout."""
@@ -129,6 +177,10 @@ class Environment(ABC):
         """Candidates that include the best single fixed reply to these problems."""
         return ()
 
+    def demonstrated(self) -> Sequence[int]:
+        """The training problems that have a demonstration."""
+        return range(self.train_size)
+
     def demonstration(self, episode: Any) -> str | None:
         """A good reply for the supervised warm start, or None if the environment has none."""
         return None
@@ -137,19 +189,57 @@ class Environment(ABC):
         """The environment's own measures of a policy, shown beside the return."""
         return {}
 
+    # For environments that come from files or servers:
+
+    @classmethod
+    def declared_layers(cls, options: Any) -> Mapping[str, Layer] | None:
+        """Without reading data or running a person's code; None if that cannot be done."""
+        return cls(options).layers
+
+    def settled_options(self) -> Any:
+        """The options after a quick check of what they point at, with guesses filled in."""
+        return self.options
+
+    def gaps(self) -> Mapping[str, str]:
+        """Which of "answers" and "demonstrations" it lacks, and the remedy."""
+        return {"answers": "This environment has none"}
+
+    def table(self) -> list[list[str]]:
+        """A header and the first rows, for a preview."""
+        return []
+
+    def prepare(self, fits: Fits, quick: bool) -> list[str]:
+        """Load and check, before any problem is asked for. Returns notes for the person."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 (most environments hold nothing)
+        """End any process of its own."""
+
+
+def check_scores(declared: Mapping[str, Layer], scores: Scores, reply: Reply) -> None:
+    for name, score in scores.items():
+        if name not in declared:
+            raise InputError(f"The environment scored a layer that it does not declare. Add {name!r} to its layers.")
+        if score is not None and not (isinstance(score, Real) and math.isfinite(score)):
+            raise InputError(f"Layer {name} gave {score!r}, not a finite number, for the reply {reply.text[:200]!r}.")
+
 
 def weighted_total(layers: Mapping[str, float | None], weights: Mapping[str, float]) -> float:
-    return sum(weights[name] * score for name, score in layers.items() if score is not None)
+    return sum(weights[name] * float(score) for name, score in layers.items() if score is not None)
+
+
+def messages_of(prompt: Prompt) -> list[Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    return prompt.messages if isinstance(prompt, ToolChat) else prompt
 
 
 def prompt_text(prompt: Prompt) -> str:
     """A prompt as a person reads it."""
-    if isinstance(prompt, str):
-        return prompt
-    return "\n\n".join(_content_text(message["content"]) for message in prompt)
+    return "\n\n".join(_content_text(message["content"]) for message in messages_of(prompt))
 
 
-def _content_text(content: str | list[dict[str, Any]]) -> str:
-    if isinstance(content, str):
-        return content
+def _content_text(content: Any) -> str:
+    if not isinstance(content, list):
+        return str(content)
     return "".join(part.get("text", f"[{part['type']}]") for part in content)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut, Trial
 from engine.evaluation.result import Evaluation, result_file
-from engine.evaluation.statistics import Interval, paired_interval
+from engine.evaluation.statistics import Interval, paired_interval, unpaired_interval
 from engine.models.adapters import with_adapter
 from engine.models.decoding import Decoding
 from engine.models.policy import Policy
@@ -19,7 +20,10 @@ def evaluate(run: Run, held_out: HeldOut, base: Policy, on_progress: Callable[[i
     """Evaluate the run's latest checkpoint and keep the result in its folder."""
     on_progress(0, PASSES)
     step, checkpoint = run.latest_checkpoint()
-    config = held_out.config
+    config = held_out.task.config
+    base = base.with_template(config.env.template_arguments)
+    if len(held_out.problems) < 2:
+        raise InputError("Only one row is held out, and an interval needs two. Add rows, or raise env.test_fraction.")
     decoding = Decoding.of(config.sampling, config.eval.greedy)
     trained = with_adapter(base, checkpoint)
 
@@ -32,21 +36,25 @@ def evaluate(run: Run, held_out: HeldOut, base: Policy, on_progress: Callable[[i
     on_progress(2, PASSES)
     trials["trained"] = held_out.trial(model_actor(trained, decoding))
     on_progress(3, PASSES)
-    greedy = model_actor(trained, Decoding.of(config.sampling, greedy=True))
-    prompt_use = paired_interval(*held_out.totals_with_own_and_swapped_prompts(greedy))
+    prompt_use = None
+    if held_out.env.repeatable and not held_out.env.whole_episodes:  # whose openings may all look alike
+        greedy = model_actor(trained, Decoding.of(config.sampling, greedy=True))
+        prompt_use = paired_interval(*held_out.totals_with_own_and_swapped_prompts(greedy))
+    interval = paired_interval if held_out.env.repeatable else unpaired_interval
     trials |= held_out.baselines()
 
     evaluation = Evaluation(
         step=step,
-        settings=config.eval,
+        settings=held_out.settings,
+        paired=held_out.env.repeatable,
         policies={name: trial.score for name, trial in trials.items()},
         trained_vs={
-            name: paired_interval(trials["trained"].totals, trial.totals)
+            name: interval(trials["trained"].totals, trial.totals)
             for name, trial in trials.items()
             if name != "trained"
         },
-        start_vs_base=paired_interval(trials["start"].totals, trials["base"].totals),
-        trained_vs_start_by_layer=_layer_gains(trials["trained"], trials["start"]),
+        start_vs_base=interval(trials["start"].totals, trials["base"].totals),
+        trained_vs_start_by_layer=_layer_gains(trials["trained"], trials["start"], interval),
         prompt_use=prompt_use,
     )
     write_text(result_file(run, config, step), evaluation.model_dump_json(indent=2))
@@ -54,10 +62,10 @@ def evaluate(run: Run, held_out: HeldOut, base: Policy, on_progress: Callable[[i
     return evaluation
 
 
-def _layer_gains(after: Trial, before: Trial) -> dict[str, Interval]:
+def _layer_gains(after: Trial, before: Trial, interval: Callable[..., Interval]) -> dict[str, Interval]:
     gains = {}
     for name, scores in after.layers.items():
         pairs = [(a, b) for a, b in zip(scores, before.layers[name], strict=True) if a is not None and b is not None]
         if len(pairs) > 1:
-            gains[name] = paired_interval(*zip(*pairs, strict=True))
+            gains[name] = interval(*zip(*pairs, strict=True))
     return gains

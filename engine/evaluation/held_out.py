@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from engine.config import RunConfig
+from engine.config import Eval
 from engine.envs.contract import Problem, Reply
-from engine.envs.registry import make_environment
 from engine.errors import InputError
 from engine.rollouts.collector import Actor, Rollout, collect
 from engine.rollouts.scripted import fixed_actor, scripted_actor
+from engine.task import Task
 
 SAMPLING_SEED = 0  # the same for every policy and run, so that comparisons are paired
 
@@ -32,14 +32,20 @@ class Trial(NamedTuple):
 
 
 class HeldOut:
-    def __init__(self, config: RunConfig) -> None:
-        if not config.eval.episodes:
+    def __init__(self, task: Task, settings: Eval) -> None:
+        if not settings.episodes:
             raise InputError("eval.episodes: is 0, so there are no held-out problems. Add --set eval.episodes=200.")
-        self.config = config
-        self.env = make_environment(config.env)
-        self.weights = config.rewards
-        self.states = [self.env.problem(config.eval.split, index) for index in range(config.eval.episodes)]
-        self.whole_episodes = config.eval.mode == "episodes"
+        self.task, self.env, self.weights = task, task.env, task.weights
+        available = self.env.held_out_size(settings.split)
+        if available == 0:
+            raise InputError(
+                f"eval.split: no row is held out for {settings.split}. Add rows, or raise env.test_fraction."
+            )
+        self.whole_episodes = self.env.whole_episodes if settings.mode == "auto" else settings.mode == "episodes"
+        count = min(settings.episodes, available or settings.episodes)
+        mode = "episodes" if self.whole_episodes else "decisions"
+        self.settings = settings.model_copy(update={"episodes": count, "mode": mode})
+        self.states = [self.env.problem(settings.split, index) for index in range(count)]
         self.problems = [Problem(state.seed) for state in self.states] if self.whole_episodes else self.states
 
     def trial(self, actor: Actor) -> Trial:
@@ -70,11 +76,12 @@ class HeldOut:
         own = self._roll_out(greedy, self.states, 1)
         responses = [rollout.turns[0].response for rollout in own]
         # A greedy reply depends on the prompt alone, so moving the replies moves the prompts.
-        swapped = self._roll_out(lambda _: responses[1:] + responses[:1], self.states, 1)
+        moved = iter(responses[1:] + responses[:1])
+        swapped = self._roll_out(lambda requests: [next(moved) for _ in requests], self.states, 1)
         return [each.total(self.weights) for each in own], [each.total(self.weights) for each in swapped]
 
     def _roll_out(self, actor: Actor, problems: Sequence[Problem], horizon: int | None) -> list[Rollout]:
-        groups = collect(self.env, problems, actor, seed=SAMPLING_SEED, horizon=horizon)
+        groups = collect(self.task, problems, actor, seed=SAMPLING_SEED, horizon=horizon)
         return [group.rollouts[0] for group in groups]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from textwrap import shorten
 
 from pydantic import BaseModel
 
@@ -16,11 +17,12 @@ from engine.runs.run import Run
 class Evaluation(BaseModel):
     step: int  # of the checkpoint that is "trained"
     settings: Eval
+    paired: bool = True
     policies: dict[str, PolicyScore]
     trained_vs: dict[str, Interval]
     start_vs_base: Interval  # the credit of the warm start or the starting adapter
     trained_vs_start_by_layer: dict[str, Interval]  # unweighted
-    prompt_use: Interval  # greedy reward with its own prompts, less that with other states' prompts
+    prompt_use: Interval | None  # greedy reward with its own prompts, less that with other states' prompts
 
     @property
     def improved(self) -> bool:
@@ -31,13 +33,15 @@ class Evaluation(BaseModel):
         sentence = f"After GRPO the model is {_compared(gain)} its start ({gain})"
         if constant := self.trained_vs.get("constant"):
             sentence += f", and {_compared(constant)} the best constant reply ({constant})"
-        return sentence + "."
+        return sentence + ("." if self.paired else ". The comparison is unpaired.")
 
     def method(self) -> str:
+        pairing = "paired differences" if self.paired else "unpaired differences, as the environment ignores seeds"
+        unit = "problems" if self.settings.mode == "decisions" else "episodes"
         decoding = "greedy decoding" if self.settings.greedy else "sampled as in training"
         return (
-            f"Step {self.step}, on {self.settings.episodes} held-out {self.settings.mode} ({self.settings.split} "
-            f"split), {decoding}. Brackets are 95% intervals on paired differences."
+            f"Step {self.step}, on {self.settings.episodes} held-out {unit} ({self.settings.split} "
+            f"split), {decoding}. Brackets are 95% intervals on {pairing}."
         )
 
     def credits(self) -> dict[str, Interval]:
@@ -45,7 +49,7 @@ class Evaluation(BaseModel):
             "Before GRPO (start − base)": self.start_vs_base,
             "GRPO (trained − start)": self.trained_vs["start"],
             **{f"GRPO on {name}, unweighted": gain for name, gain in self.trained_vs_start_by_layer.items()},
-            "Use of the prompt (greedy; own − swapped prompts)": self.prompt_use,
+            **({"Use of the prompt (greedy; own − swapped prompts)": self.prompt_use} if self.prompt_use else {}),
         }
 
 
@@ -62,7 +66,7 @@ def policy_table(policies: dict[str, PolicyScore], trained_vs: dict[str, Interva
     for name, score in policies.items():
         table.append(
             [
-                f"{name} ({score.reply})" if score.reply else name,
+                f"{name} ({shorten(score.reply, 40, placeholder='…')})" if score.reply else name,
                 f"{score.mean:.3f}",
                 *([str(trained_vs.get(name, ""))] if trained_vs else []),
                 *("–" if mean is None else f"{mean:.3f}" for mean in score.layers.values()),

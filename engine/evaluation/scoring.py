@@ -2,41 +2,56 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from engine.config import RunConfig
-from engine.envs.contract import Environment, Reply, Scores, weighted_total
-from engine.envs.registry import make_environment
+from engine.envs.contract import Episode, Reply, weighted_total
 from engine.errors import InputError
-from engine.rollouts.collector import collect
-from engine.rollouts.scripted import fixed_actor
+from engine.rollouts.collector import Request, Response, take_turns
+from engine.task import Task
+
+BATCH = 64
 
 
-def score_file(config: RunConfig, path: Path) -> Iterator[dict[str, Any]]:
-    env = make_environment(config.env)
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, start=1):
-                if not line.strip():
-                    continue
+def score_file(task: Task, path: Path) -> Iterator[dict[str, Any]]:
+    lines = _numbered_lines(path)
+    while batch := list(islice(lines, 1 if task.env.whole_episodes else BATCH)):  # a server may allow one episode
+        with ExitStack() as cleanup:
+            requests, responses = [], []
+            for number, line in batch:
                 try:
-                    layers = dict.fromkeys(config.rewards) | _score_line(env, line)
+                    episode, reply = _read_line(task, line, cleanup)
                 except InputError as error:
                     raise InputError(f"{path}, line {number}: {error}") from None
-                yield {"layers": layers, "total": weighted_total(layers, config.rewards)}
+                requests.append(Request(episode, episode.observe(), 0))
+                responses.append(Response(reply))
+            try:
+                turns = take_turns(task, requests, responses)
+            except InputError as error:
+                raise InputError(f"{path}, lines {batch[0][0]} to {batch[-1][0]}: {error}") from None
+        for turn in turns:
+            layers = dict.fromkeys(task.weights) | turn.outcome.layers
+            yield {"layers": layers, "total": weighted_total(layers, task.weights)}
+
+
+def _numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            yield from ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from None
 
 
-def _score_line(env: Environment, line: str) -> Scores:
+def _read_line(task: Task, line: str, cleanup: ExitStack) -> tuple[Episode, Reply]:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise InputError(f"not valid JSON ({error})") from None
     if not isinstance(row, dict) or not isinstance(row.get("completion"), str):
         raise InputError('needs an object with "completion" as text')
-    (group,) = collect(env, [env.problem_from_row(row)], fixed_actor(Reply(row["completion"])), seed=0)
-    if not group.rollouts[0].turns:
+    episode = cleanup.enter_context(closing(task.env.episode_from_row(row)))
+    if episode.done:
         raise InputError("the episode is already over after this history")
-    return group.rollouts[0].layers
+    return episode, Reply(row["completion"])

@@ -24,7 +24,7 @@ def write_card(config: RunConfig, repo_id: str, step: int, evaluation: Evaluatio
         *([f"after {config.warm_start.steps} supervised warm-start steps"] if config.warm_start.steps else []),
     ]
     local = "" if base_is_on_hub else " (a local folder, not published here)"
-    weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.rewards.items())
+    weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.weights.items())
     return f"""---
 {metadata.to_yaml()}
 ---
@@ -42,7 +42,8 @@ A PEFT adapter for {as_text(config.model)}{local}, trained with GRPO Lab for {st
 
 ![Training curves]({CURVES_FILE})
 
-`metrics.jsonl` has every step. To repeat the run: `grpo-lab train {CONFIG_FILE}`.
+`metrics.jsonl` has every step. To repeat the run: `grpo-lab train {CONFIG_FILE}`, beside any data and code
+files that it names, which are not published.
 
 ## Use
 

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from engine.config_files import SOURCE_KEYS, to_toml
+from engine.config_files import to_toml, with_paths
 from engine.evaluation.result import stored_evaluation
 from engine.hub.card import CONFIG_FILE, CURVES_FILE, write_card
 from engine.hub.curves_image import save_curves
@@ -18,9 +18,7 @@ PATH_KEYS = ("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "spe
 def export_run(run: Run, folder: Path, repo_id: str) -> None:
     """The latest checkpoint's adapter, with the tokenizer, config, curves, metrics and card."""
     step, checkpoint = run.latest_checkpoint()
-    sources = {key: Path(getattr(run.config, key) or "") for key in SOURCE_KEYS}
-    local_names = {key: source.name for key, source in sources.items() if source.is_absolute()}
-    config = run.config.model_copy(update=local_names)
+    config = with_paths(run.config, lambda source: Path(source).name if Path(source).is_absolute() else source)
 
     shutil.copytree(run.start_adapter, folder, dirs_exist_ok=True)  # for its tokenizer
     for file in checkpoint.glob("adapter_*"):
@@ -31,7 +29,9 @@ def export_run(run: Run, folder: Path, repo_id: str) -> None:
     shutil.copy(run.metrics_log(), folder)
     save_curves(charts_of(run), folder / CURVES_FILE)
     (folder / CONFIG_FILE).write_text(to_toml(config), encoding="utf-8")
-    card = write_card(config, repo_id, step, stored_evaluation(run), base_is_on_hub="model" not in local_names)
+    card = write_card(
+        config, repo_id, step, stored_evaluation(run), base_is_on_hub=not Path(run.config.model).is_absolute()
+    )
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 

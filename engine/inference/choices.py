@@ -7,7 +7,13 @@ from engine.runs.run import Run
 
 
 def base_choice(config: RunConfig) -> ModelChoice:
-    return ModelChoice(config.model, None, config.device, config.precision, f"Base: {config.model}, no adapter")
+    label = f"Base: {config.model}, no adapter"
+    return ModelChoice(config.model, None, config.device, config.precision, config.env.template_arguments, label)
+
+
+def start_choice(config: RunConfig) -> ModelChoice:
+    """What a run with this config would begin from."""
+    return base_choice(config)._replace(adapter=config.adapter)
 
 
 def checkpoint_names(run: Run) -> list[str]:

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
-from engine.errors import WorkError
+from engine.errors import LabError, WorkError
 from engine.hardware import find_gpu
 from engine.inference.messages import Request
 from engine.processes import start_module
-from engine.runs.status import Failure
 from engine.runs.store import RunStore
 
 
@@ -55,8 +54,8 @@ class Inference:
         with connection:
             try:
                 while (message := connection.recv()) is not None:
-                    if isinstance(message, Failure):
-                        raise WorkError(str(message))
+                    if isinstance(message, LabError):
+                        raise message
                     yield message
             except (EOFError, ConnectionError):
                 raise WorkError(

@@ -1,27 +1,39 @@
 """Answers to the inference process's requests. Torch is imported only when one needs a model."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
 
-from engine.config import Eval
-from engine.envs.contract import Episode, Outcome, Problem, Reply, prompt_text
-from engine.envs.registry import make_environment
+from engine.config import Eval, RunConfig
+from engine.envs.contract import Episode, Problem, Reply, messages_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut
+from engine.inference.choices import start_choice
 from engine.inference.messages import (
+    BenchRequest,
     ChatRequest,
     ModelChoice,
+    PlayersRequest,
     PlayRequest,
+    PreviewRequest,
     Request,
     SamplePromptRequest,
     Scene,
     Scripted,
 )
 from engine.models.decoding import Decoding
-from engine.rollouts.collector import Actor, collect
+from engine.preview import preview
+from engine.rollouts.advantages import advantages
+from engine.rollouts.collector import Actor, Response, Turn, add_group_layers, collect
+from engine.rollouts.records import group_record
 from engine.rollouts.scripted import fixed_actor, scripted_actor
+from engine.settling import settle
+from engine.task import Task
 
 Send = Callable[[Any], None]
+_preparing = threading.Lock()
 
 
 def handle(request: Request, training: bool, send: Send) -> None:
@@ -29,10 +41,44 @@ def handle(request: Request, training: bool, send: Send) -> None:
         case ChatRequest():
             _chat(request, training, send)
         case PlayRequest():
-            _play(request, training, send)
-        case SamplePromptRequest(config, index):
-            env = make_environment(config.env)
-            send(prompt_text(env.replay(env.problem("validation", index)).observe()))
+            with _shared_task(request.config) as task:
+                _play(task, request, training, send)
+        case PlayersRequest(config):
+            with _shared_task(config) as task:
+                send(_players(task))
+        case SamplePromptRequest(config, number):
+            with _shared_task(config) as task, closing(task.env.replay(_held_out(task, number))) as episode:
+                messages = messages_of(episode.observe())
+                system = [each for each in messages if each["role"] == "system"]
+                send((prompt_text(system), prompt_text([each for each in messages if each not in system])))
+        case PreviewRequest(config):
+            for stage in preview(config):
+                send(stage)
+        case BenchRequest():
+            # A fresh task, as the code and the data may have been edited since the last try.
+            with closing(Task(settle(request.config))) as task:
+                send(_bench(task.prepare(quick=True), request, training))
+
+
+@contextmanager
+def _shared_task(config: RunConfig) -> Iterator[Task]:
+    with _preparing:
+        task, lock = _prepared(config.model_dump_json())
+    with lock if task.env.max_live else nullcontext():  # two sides take turns at a server with few connections
+        yield task
+
+
+@lru_cache(maxsize=2)
+def _prepared(config: str) -> tuple[Task, threading.Lock]:
+    return Task(RunConfig.model_validate_json(config)).prepare(), threading.Lock()
+
+
+def _held_out(task: Task, number: int) -> Problem:
+    """From validation, which keeps the test unseen; a dataset too small to have any gives training rows."""
+    size = task.env.held_out_size("validation")
+    if size == 0:
+        return task.env.problem("train", number % task.env.train_size)
+    return task.env.problem("validation", number % size if size else number)
 
 
 def _chat(request: ChatRequest, training: bool, send: Send) -> None:
@@ -41,47 +87,61 @@ def _chat(request: ChatRequest, training: bool, send: Send) -> None:
 
     policy = policy_for(request.choice, training)
     prompt = policy.encoder.encode_prompt(request.messages)
+    opening = policy.encoder.opening(prompt)
     sample(
         policy,
         [prompt],
         [request.seed],
         request.decoding,
-        lambda rows: send(policy.encoder.decode_reply(rows[0])),
+        lambda rows: send(policy.encoder.decode_reply(rows[0], opening)),
     )
 
 
-def _play(request: PlayRequest, training: bool, send: Send) -> None:
-    env = make_environment(request.config.env)
-    seed, history = env.problem("validation", request.episode).seed, request.history
-    episode = env.replay(Problem(seed, history))
-    send(_scene(episode, None))
-    if request.player is None:
-        return
-    actor = _actor(request, request.player, training)
-    while not episode.done and len(history) - len(request.history) != request.steps:
-        (rollout,) = collect(env, [Problem(seed, history)], actor, seed=seed)[0].rollouts
-        (turn,) = rollout.turns
-        episode, history = rollout.episode, (*history, turn.response.reply)
-        send(_scene(episode, (turn.response.reply, turn.outcome)))
+def _players(task: Task) -> tuple[list[str], str]:
+    has_constant = task.env.held_out_size("validation") != 0 and task.env.constant_replies([_held_out(task, 0)])
+    return [*(["constant"] if has_constant else []), *task.env.scripted_policies()], task.env.reply_hint
 
 
-def _actor(request: PlayRequest, player: ModelChoice | Scripted | Reply, training: bool) -> Actor:
-    config = request.config
+def _play(task: Task, request: PlayRequest, training: bool, send: Send) -> None:
+    if request.history and not task.env.repeatable:
+        raise InputError("This environment ignores seeds, so it cannot be stepped. Restart, then play to the end.")
+
+    def watch(episode: Episode, turn: Turn | None) -> None:
+        prompt = None if episode.done else prompt_text(episode.observe())
+        played = turn and (turn.response.reply, turn.outcome)
+        send(Scene(played, prompt, episode.picture(reveal=False), episode.picture(reveal=True)))
+
+    seed = _held_out(task, request.episode).seed
+    steps = 0 if request.player is None else request.steps
+    actor = _actor(task, request.player or Reply(""), request.greedy, training)
+    collect(task, [Problem(seed, request.history)], actor, seed=seed, horizon=steps, watch=watch)
+
+
+def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str, Any], list[str], str | None]:
+    config, typed = task.config, iter(request.completions)
+    problem = task.env.problem("train", request.number % task.env.train_size)
+    if request.completions:
+        actor: Actor = lambda requests: [Response(Reply(next(typed))) for _ in requests]  # noqa: E731
+        samples, horizon = len(request.completions), 1
+    else:
+        actor = _actor(task, start_choice(config), False, training)
+        samples, horizon = config.sampling.num_generations, task.env.horizon
+    (group,) = collect(task, [problem], actor, seed=request.seed, samples=samples, horizon=horizon)
+    add_group_layers(task.env, group)
+    gains = advantages([group], task.weights, config.train.scale_rewards)[0].tolist() if samples > 1 else [0.0]
+    with closing(task.env.replay(problem)) as episode:
+        return group_record(group, gains, task.weights), list(task.weights), episode.answer
+
+
+def _actor(task: Task, player: ModelChoice | Scripted | Reply, greedy: bool, training: bool) -> Actor:
     if isinstance(player, Reply):
         return fixed_actor(player)
     if isinstance(player, ModelChoice):
         from engine.inference.resident import policy_for
         from engine.rollouts.model_actor import model_actor
 
-        return model_actor(policy_for(player, training), Decoding.of(config.sampling, request.greedy))
+        return model_actor(policy_for(player, training), Decoding.of(task.config.sampling, greedy))
     if player.name != "constant":
-        return scripted_actor(make_environment(config.env).scripted_policies()[player.name])
-    constant = HeldOut(config.model_copy(update={"eval": Eval(split="validation")})).best_constant()
-    if constant is None:
-        raise InputError("This environment has no constant reply.")
-    return fixed_actor(Reply(str(constant.score.reply)))
-
-
-def _scene(episode: Episode, turn: tuple[Reply, Outcome] | None) -> Scene:
-    prompt = None if episode.done else prompt_text(episode.observe())
-    return Scene(turn, prompt, episode.picture(reveal=False), episode.picture(reveal=True))
+        return scripted_actor(task.env.scripted_policies()[player.name])
+    constant = HeldOut(task, Eval(split="validation")).best_constant()
+    return fixed_actor(Reply(str(constant and constant.score.reply)))

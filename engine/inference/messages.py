@@ -1,6 +1,6 @@
 """What the web server asks of the inference process, and what comes back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.config import RunConfig
 from engine.envs.contract import Message, Outcome, Reply
@@ -12,6 +12,7 @@ class ModelChoice(NamedTuple):
     adapter: str | None
     device: str
     precision: str
+    template_arguments: dict[str, Any]
     label: str  # says exactly which weights these are
 
 
@@ -40,10 +41,31 @@ class PlayRequest(NamedTuple):
 
 
 class SamplePromptRequest(NamedTuple):
-    """Streams one held-out prompt as text."""
+    """Streams one held-out prompt, as its system text and the rest."""
 
     config: RunConfig
     number: int
+
+
+class PlayersRequest(NamedTuple):
+    """Streams the scripted policies' names, with the hint for a person who plays."""
+
+    config: RunConfig
+
+
+class PreviewRequest(NamedTuple):
+    """Streams ever fuller Previews."""
+
+    config: RunConfig
+
+
+class BenchRequest(NamedTuple):
+    """Streams one scored group, with the layers' names and the row's answer."""
+
+    config: RunConfig
+    number: int  # of a training problem
+    completions: list[str]  # none has the model sample them
+    seed: int = 0
 
 
 class Scene(NamedTuple):
@@ -53,4 +75,4 @@ class Scene(NamedTuple):
     revealed_picture: str
 
 
-Request = ChatRequest | PlayRequest | SamplePromptRequest
+Request = ChatRequest | PlayRequest | SamplePromptRequest | PlayersRequest | PreviewRequest | BenchRequest

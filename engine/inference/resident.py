@@ -23,7 +23,7 @@ def policy_for(choice: ModelChoice, training: bool) -> Policy:
     with _loading:
         device = choose_device(choice.device)
         key = (choice.model, device.type, choice.precision, training and device.type == "cuda")
-        return _base(*key)(choice.adapter)
+        return _base(*key)(choice.adapter).with_template(choice.template_arguments)
 
 
 @lru_cache(maxsize=2)

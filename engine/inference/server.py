@@ -8,7 +8,7 @@ from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
 
-from engine.errors import InputError
+from engine.errors import LabError, WorkError
 from engine.failures import explain
 from engine.inference.handlers import handle
 from engine.processes import wait_for_parent_to_leave
@@ -24,10 +24,11 @@ def _answer(connection: Connection) -> None:
             connection.send(None)
         except (BrokenPipeError, ConnectionResetError):
             raise
+        except LabError as error:
+            connection.send(error)
         except Exception as error:
-            if not isinstance(error, InputError):
-                traceback.print_exc()
-            connection.send(explain(error))
+            traceback.print_exc()
+            connection.send(WorkError(str(explain(error))))
 
 
 def _accept(listener: Listener) -> None:

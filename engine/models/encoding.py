@@ -1,20 +1,29 @@
 """The one place where prompts become tokens and tokens become replies."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
-from engine.envs.contract import Prompt, Reply, prompt_text
+from engine.envs.contract import Prompt, Reply, ToolChat, messages_of, prompt_text
+from engine.errors import InputError
 
 
+@dataclass(frozen=True)
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, model_stop_ids: Iterable[int]) -> None:
-        if tokenizer.pad_token is None:
-            tokenizer.pad_token = tokenizer.eos_token
-        self.tokenizer = tokenizer
-        self.stop_ids = frozenset({tokenizer.eos_token_id, *model_stop_ids} - {None})
-        self._adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: frozenset[int]
+    context_length: int | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_template(self, arguments: Mapping[str, Any]) -> "Encoder":
+        return replace(self, template_arguments=arguments)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """Raw, as messages or already templated, a prompt gets exactly one BOS if the model uses one."""
@@ -23,14 +32,23 @@ class Encoder:
             ids.insert(0, self.tokenizer.bos_token_id)
         return ids
 
+    def opening(self, prompt_ids: Sequence[int]) -> str:
+        """The tag that the chat template opened on the model's behalf, such as <think>. It belongs to the reply."""
+        ending = re.search(r"<\w+>\s*\Z", self.tokenizer.decode(prompt_ids[-12:]))
+        return ending[0] if ending and re.search("think|reason|thought", ending[0]) else ""
+
     def encode_reply(self, text: str) -> list[int]:
         """A demonstration's tokens, with the end token that the model's own turns end in."""
         return [*self._ids(text), self._end_of_turn]
 
-    def decode_reply(self, ids: Sequence[int]) -> Reply:
+    def decode_reply(self, ids: Sequence[int], opening: str = "") -> Reply:
         finished = ids[-1] in self.stop_ids
-        text = self.tokenizer.decode(ids[:-1] if finished else ids, skip_special_tokens=True)
-        return Reply(text, len(ids), finished)
+        # Special tokens stay: for some models </think> and <tool_call> are among them.
+        return Reply(opening + self.tokenizer.decode(ids[:-1] if finished else ids), len(ids), finished)
+
+    @cached_property
+    def _adds_bos(self) -> bool:
+        return self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id
 
     @cached_property
     def _end_of_turn(self) -> int:
@@ -38,10 +56,37 @@ class Encoder:
         ending = self._ids(self._render(exchange).rpartition("MARK")[2])
         return next((token for token in ending if token in self.stop_ids), self.tokenizer.eos_token_id)
 
-    def _render(self, messages: Prompt) -> str:
-        if self.tokenizer.chat_template is None:
+    def _render(self, prompt: Prompt) -> str:
+        arguments = {**self.template_arguments, **({"tools": prompt.tools} if isinstance(prompt, ToolChat) else {})}
+        messages, template = messages_of(prompt), self.tokenizer.chat_template
+        if arguments.get("tools") and "tools" not in str(template):
+            # Many templates would drop them without a word.
+            listing = "You can call these tools. Reply with JSON that has a name and arguments.\n"
+            listing += "\n".join(json.dumps(tool) for tool in arguments.pop("tools"))
+            system = messages[:1] if messages[0]["role"] == "system" else []
+            content = f"{prompt_text(system)}\n\n{listing}".strip()
+            messages = [{"role": "system", "content": content}, *messages[len(system) :]]
+        if template is None:
             return prompt_text(messages) + "\n\n"
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, **arguments | {"tokenize": False, "add_generation_prompt": True}
+            )
+        except TemplateError as error:
+            raise InputError(f"The model's chat template refuses the prompt: {error}") from None
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+@lru_cache(maxsize=4)
+def load_encoder(name: str) -> Encoder:
+    """A model's tokenizer and end tokens, without its weights."""
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    declared = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+    with suppress(OSError):  # not every model has generation settings
+        declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    stop_ids = {token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
+    return Encoder(tokenizer, frozenset(stop_ids), getattr(config, "max_position_embeddings", None))

@@ -1,11 +1,10 @@
 """Loading a base model from a folder or the Hub."""
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from engine.models.attention import IMPLEMENTATION, why_not_fast
 from engine.models.devices import choose_device, choose_dtype
-from engine.models.encoding import Encoder
+from engine.models.encoding import load_encoder
 from engine.models.policy import Policy
 
 
@@ -26,9 +25,7 @@ def load_base(name: str, device: str = "auto", precision: str = "auto") -> Polic
     )
     model.requires_grad_(False).to(target)
 
-    declared = (model.generation_config.eos_token_id, getattr(config, "eos_token_id", None))
-    stop_ids = [token for ids in declared if ids is not None for token in torch.tensor(ids).flatten().tolist()]
-    encoder = Encoder(AutoTokenizer.from_pretrained(name, trust_remote_code=False), stop_ids)
+    encoder = load_encoder(name)
     model.generation_config = GenerationConfig(
         bos_token_id=encoder.tokenizer.bos_token_id, eos_token_id=sorted(encoder.stop_ids)
     )

@@ -1,6 +1,8 @@
 """A loaded model, with or without an adapter, and what is needed to sample from it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -28,6 +30,5 @@ class Policy:
     def device(self) -> torch.device:
         return self.transformer.device
 
-    @property
-    def context_length(self) -> int | None:
-        return getattr(self.transformer.config.get_text_config(), "max_position_embeddings", None)
+    def with_template(self, arguments: Mapping[str, Any]) -> "Policy":
+        return replace(self, encoder=self.encoder.with_template(arguments))

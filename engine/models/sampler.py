@@ -28,11 +28,11 @@ def sample(
     on_token: Listener | None = None,
 ) -> list[list[int]]:
     """A completion for each prompt, with its end token if it reached one. `on_token` sees them grow."""
-    longest = max(map(len, prompts))
-    if policy.context_length and longest + decoding.max_new_tokens > policy.context_length:
+    longest, context = max(map(len, prompts)), policy.encoder.context_length
+    if context and longest + decoding.max_new_tokens > context:
         raise InputError(
             f"A prompt of {longest} tokens and a reply of up to {decoding.max_new_tokens} do not fit the model's "
-            f"context of {policy.context_length}. Shorten the prompt or lower sampling.max_completion_length."
+            f"context of {context}. Shorten the prompt or lower sampling.max_completion_length."
         )
     draws = _Draws(policy, seeds, decoding, on_token)
     decode = _decode_shared if policy.fast else _decode_plain

@@ -16,7 +16,7 @@ def model_actor(policy: Policy, decoding: Decoding) -> Actor:
             prompts += [policy.encoder.encode_prompt(prompt)] * len(list(same))
         completions = sample(policy, prompts, [request.seed for request in requests], decoding)
         return [
-            Response(policy.encoder.decode_reply(completion), prompt, completion)
+            Response(policy.encoder.decode_reply(completion, policy.encoder.opening(prompt)), prompt, completion)
             for prompt, completion in zip(prompts, completions, strict=True)
         ]
 

@@ -46,7 +46,7 @@ def charts_of(run: Run) -> list[Chart]:
     charts = []
     log = read_columns(run.metrics_log())
     if len(log):
-        weights = run.config.rewards
+        weights = run.config.weights
         colours = layer_colours(list(weights))
         raw = [_curve(log, f"rewards/{name}/mean", name, colours[name]) for name in weights]
         weighted = [_curve(log, f"rewards/{name}/mean", name, colours[name], weights[name]) for name in weights]
@@ -56,6 +56,10 @@ def charts_of(run: Run) -> list[Chart]:
             Chart("raw", "Reward layers, raw", raw),
             *(Chart(key, title, [_curve(log, key, key)]) for key, title in PLAIN_CHARTS.items() if key in log),
         ]
+        gaps = {name: f"rewards/{name}/missing" for name in weights}
+        missing = [_curve(log, key, name, colours[name]) for name, key in gaps.items() if key in log and log[key].any()]
+        if missing:
+            charts.insert(3, Chart("missing", f"Replies with no score: {', '.join(c.name for c in missing)}", missing))
     warm = read_columns(run.metrics_log("warm_start"))
     if len(warm):
         charts.append(Chart("warm_start", "Warm-start loss", [_curve(warm, "loss", "loss")], "Warm-start step"))

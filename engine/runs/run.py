@@ -2,7 +2,6 @@
 
 import json
 import time
-import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from engine.config import RunConfig, parse_config
+from engine.config import RunConfig
+from engine.config_files import stored_config
 from engine.errors import InputError
 from engine.runs.files import read_records, write_text
 from engine.runs.status import ACTIVE, RESUMABLE, Failure, Status
@@ -34,7 +34,7 @@ class Run:
         version = json.loads((self.folder / "run.json").read_text(encoding="utf-8"))["format_version"]
         if version > FORMAT_VERSION:
             raise InputError(f"Run {self.id} has format {version}, from a newer GRPO Lab. Upgrade to open it.")
-        return parse_config(tomllib.loads((self.folder / "config.toml").read_text(encoding="utf-8")))
+        return stored_config(self.folder / "config.toml")
 
     @property
     def start_adapter(self) -> Path:

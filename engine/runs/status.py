@@ -11,7 +11,7 @@ RESUMABLE: tuple[State, ...] = ("stopped", "interrupted", "failed")
 PHASE_NAMES: dict[Phase, str] = {
     "starting": "Starting",
     "downloading": "Downloading the model",
-    "loading": "Loading the model",
+    "loading": "Loading the task and the model",
     "warm_start": "Warm start",
     "grpo": "GRPO",
     "evaluating": "Evaluating",
@@ -42,4 +42,5 @@ class Status(BaseModel):
     attempt: int = 0  # workers started so far
     progress: Progress = Progress()
     setup: dict[str, str] = {}  # what the worker chose: device, precision, fast or plain path
+    notes: list[str] = []  # about the task: rows left out, checks passed
     failure: Failure | None = None

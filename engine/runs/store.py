@@ -9,12 +9,14 @@ from pathlib import Path
 
 from platformdirs import user_data_path
 
-from engine.config import RunConfig, check_sources
+from engine.config import RunConfig
 from engine.config_files import to_toml
 from engine.errors import InputError
 from engine.runs.files import atomically
+from engine.runs.inputs import copy_inputs
 from engine.runs.run import FORMAT_VERSION, Run
 from engine.runs.status import Status
+from engine.settling import settle
 
 _RUN_ID = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 
@@ -28,15 +30,15 @@ class RunStore:
 
     def create(self, config: RunConfig) -> Run:
         """A new run, at the back of the queue."""
-        check_sources(config)
+        config = settle(config)
         run = Run(self.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{config.env.name}-{secrets.token_hex(2)}")
-        files = {
-            "run.json": json.dumps({"format_version": FORMAT_VERSION}),
-            "config.toml": to_toml(config),
-            "status.json": Status(queued_at=time.time()).model_dump_json(indent=2),
-        }
         with atomically(run.folder) as folder:
             folder.mkdir()
+            files = {
+                "run.json": json.dumps({"format_version": FORMAT_VERSION}),
+                "config.toml": to_toml(copy_inputs(config, folder)),
+                "status.json": Status(queued_at=time.time()).model_dump_json(indent=2),
+            }
             for name, text in files.items():
                 (folder / name).write_text(text, encoding="utf-8")
         return run

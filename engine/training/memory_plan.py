@@ -4,6 +4,7 @@ Several of TRL's losses normalise by micro-batch, so the split is fixed at launc
 total memory and never from what happens to be free.
 """
 
+from contextlib import closing
 from typing import NamedTuple
 
 from engine.config import RunConfig
@@ -23,9 +24,13 @@ class MemoryPlan(NamedTuple):
 
 
 def plan_memory(policy: Policy, env: Environment, config: RunConfig, prompts: int, samples: int) -> MemoryPlan:
-    problems = (env.problem("train", index) for index in range(min(PROMPTS_MEASURED, env.train_size)))
-    prompt_tokens = max(len(policy.encoder.encode_prompt(env.replay(each).observe())) for each in problems)
-    group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * config.sampling.max_completion_length
+    prompt_tokens = 0
+    for index in range(min(PROMPTS_MEASURED, env.train_size)):
+        with closing(env.replay(env.problem("train", index))) as episode:
+            prompt_tokens = max(prompt_tokens, len(policy.encoder.encode_prompt(episode.observe())))
+    # A later turn is taken to add a reply and as much again as the opening prompt.
+    own_tokens = env.usual_turns * config.sampling.max_completion_length + (env.usual_turns - 1) * prompt_tokens
+    group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * own_tokens
     group_bytes = group_tokens * _activation_bytes_per_token(policy)
 
     room = MEMORY_SHARE * (total_memory(policy.device) - policy.transformer.get_memory_footprint())

@@ -1,11 +1,11 @@
 """A whole run, top to bottom: load, warm start, GRPO, evaluate. Each part is skipped if already done."""
 
 import shutil
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from engine.envs.contract import Environment
-from engine.envs.registry import make_environment
 from engine.evaluation.evaluate import evaluate
 from engine.evaluation.held_out import HeldOut
 from engine.models.adapters import save_adapter, with_adapter, with_new_adapter
@@ -14,6 +14,7 @@ from engine.models.loading import load_base
 from engine.models.policy import Policy
 from engine.rollouts.model_actor import model_actor
 from engine.runs.files import atomically, rewind_log
+from engine.task import Task
 from engine.training.batches import BatchSource
 from engine.training.memory_plan import plan_memory
 from engine.training.reporter import Reporter
@@ -23,9 +24,16 @@ from engine.training.warm_start import WarmStartTrainer
 
 
 def train_run(reporter: Reporter) -> None:
+    with closing(Task(reporter.run.config)) as task:
+        _train(reporter, task.prepare())
+
+
+def _train(reporter: Reporter, task: Task) -> None:
     run, config = reporter.run, reporter.run.config
-    env = make_environment(config.env)
-    base = load_base(config.model, config.device, config.precision)
+    too_few = task.env.held_out_size(config.eval.split) in (0, 1)
+    skipped = ["Too few rows are held out to evaluate on."] if too_few and config.eval.episodes else []
+    reporter.record_notes([*task.notes, *skipped])
+    base = load_base(config.model, config.device, config.precision).with_template(config.env.template_arguments)
     reporter.record_setup(
         {
             "device": base.device.type,
@@ -34,12 +42,12 @@ def train_run(reporter: Reporter) -> None:
         }
     )
     if not run.start_adapter.exists():
-        _make_start(reporter, env, base)
+        _make_start(reporter, task.env, base)
     if not run.final_adapter.exists():
-        _run_grpo(reporter, env, base)
-    if config.eval.episodes:
+        _run_grpo(reporter, task, base)
+    if config.eval.episodes and not too_few:
         reporter.report("evaluating")
-        evaluate(run, HeldOut(config), base, partial(reporter.report, "evaluating"))
+        evaluate(run, HeldOut(task, config.eval), base, partial(reporter.report, "evaluating"))
 
 
 def _make_start(reporter: Reporter, env: Environment, base: Policy) -> None:
@@ -54,16 +62,16 @@ def _make_start(reporter: Reporter, env: Environment, base: Policy) -> None:
     shutil.rmtree(run.checkpoint_folder("warm_start"), ignore_errors=True)
 
 
-def _run_grpo(reporter: Reporter, env: Environment, base: Policy) -> None:
+def _run_grpo(reporter: Reporter, task: Task, base: Policy) -> None:
     run, config = reporter.run, reporter.run.config
     # Always from the start, which TRL copies as the reference; a resume then loads its checkpoint over it.
     policy = with_adapter(base, run.start_adapter, trainable=True)
     sampling = config.sampling
-    plan = plan_memory(policy, env, config, config.train.prompts_per_step, sampling.num_generations)
+    plan = plan_memory(policy, task.env, config, config.train.prompts_per_step, sampling.num_generations)
     checkpointing = ", gradient checkpointing" if plan.gradient_checkpointing else ""
     reporter.record_setup({"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"})
     rewind_log(run.rollouts_log, max(run.checkpoints(), default=0))
-    source = BatchSource(run, env, model_actor(policy, Decoding.of(sampling)))
+    source = BatchSource(run, task, model_actor(policy, Decoding.of(sampling)))
     run_stage(GrpoTrainer(run, policy, source, plan), "grpo", reporter)
     _keep(policy, run.final_adapter)
 

@@ -13,10 +13,6 @@ from engine.runs.status import Phase, Progress
 RATE_WINDOW = 20
 
 
-class Stopped(Exception):
-    """The run was asked to stop, and has saved all that it needs to resume."""
-
-
 class Reporter:
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -46,6 +42,10 @@ class Reporter:
                 memory_bytes=psutil.Process().memory_info().rss,
                 gpu_memory_bytes=_gpu_memory(),
             )
+
+    def record_notes(self, notes: list[str]) -> None:
+        with self.run.editing_status() as status:
+            status.notes = notes
 
     def record_setup(self, setup: dict[str, str]) -> None:
         with self.run.editing_status() as status:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerControl, TrainerState
 
+from engine.errors import InputError, Stopped
 from engine.models.adapters import save_adapter
 from engine.models.policy import Policy
 from engine.runs.files import append_record, rewind_log
 from engine.runs.run import Run, Stage
 from engine.training.memory_plan import MemoryPlan
-from engine.training.reporter import Reporter, Stopped
+from engine.training.reporter import Reporter
 
 
 def stage_arguments(run: Run, policy: Policy, plan: MemoryPlan) -> dict[str, Any]:
@@ -53,9 +54,17 @@ def run_stage(trainer: StageTrainer, stage: Stage, reporter: Reporter) -> None:
     rewind_log(run.metrics_log(stage), step)
     trainer.args._n_gpu = min(1, trainer.args.n_gpu)  # or Trainer would spread one process over every GPU
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(_Recorder(stage, reporter))
+    recorder = _Recorder(stage, reporter)
+    trainer.add_callback(recorder)
     reporter.report(stage, step, trainer.args.max_steps)
-    trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    try:
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    except (Stopped, InputError):
+        # These come from sampling and scoring, before the step has touched anything: keep the steps so far.
+        if trainer.state.global_step not in (0, *run.checkpoints(stage)):
+            trainer._save_checkpoint(trainer.model, None)
+            recorder.on_save(trainer.args, trainer.state, None)
+        raise
     shutil.rmtree(_scratch(run))
     if trainer.state.global_step < trainer.args.max_steps:
         raise Stopped

@@ -31,7 +31,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             **stage_arguments(run, policy, plan),
             **train.model_dump(exclude={"max_steps", "epochs", "prompts_per_step", "warmup_ratio", "save_steps"}),
             **sampling.model_dump(),
-            max_steps=train.steps(source.env.train_size),
+            max_steps=source.steps,
             warmup_steps=train.warmup_ratio,
             per_device_train_batch_size=plan.prompts_per_micro_batch * sampling.num_generations,
             disable_dropout=True,

@@ -1,12 +1,14 @@
 """Stage zero: supervised training on the environment's demonstrations, through the shared-prefix forward."""
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 from torch import Tensor
 from transformers import TrainingArguments
 
-from engine.envs.contract import Environment
+from engine.envs.contract import Environment, Problem, Reply
 from engine.errors import InputError
 from engine.models.logprobs import completion_logprobs
 from engine.models.policy import Policy
@@ -16,11 +18,15 @@ from engine.training.problems import problems_for_step
 from engine.training.stage import StageTrainer, stage_arguments
 
 WARMUP_SHARE = 0.05
+NO_DEMONSTRATIONS = "warm_start.steps: this task has no demonstrations. Set it to 0."
 
 
 class WarmStartTrainer(StageTrainer):
     def __init__(self, run: Run, env: Environment, policy: Policy) -> None:
         self.config, self.env, self.policy = run.config, env, policy
+        self.pool = env.demonstrated()
+        if not self.pool:
+            raise InputError(NO_DEMONSTRATIONS)
         settings = run.config.warm_start
         self.plan = plan_memory(policy, env, run.config, settings.batch_size, samples=1)
         self._micro_batches: deque[dict[str, Any]] = deque()
@@ -40,24 +46,29 @@ class WarmStartTrainer(StageTrainer):
         return self._micro_batches.popleft()
 
     def _demonstrations(self) -> list[dict[str, Any]]:
-        count, size = self.config.warm_start.batch_size, self.plan.prompts_per_micro_batch
-        prompts, replies = [], []
-        for problem in problems_for_step(self.env, self.config.seed, "warm_start", self.state.global_step, count):
-            episode = self.env.replay(problem)
-            reply = self.env.demonstration(episode)
-            if reply is None:
-                raise InputError("warm_start.steps: this environment has no demonstrations. Set it to 0.")
-            prompts.append(self.policy.encoder.encode_prompt(episode.observe()))
-            replies.append(self.policy.encoder.encode_reply(reply))
-        share = sum(map(len, replies)) / self.plan.micro_batches
+        count, parts = self.config.warm_start.batch_size, self.plan.micro_batches
+        problems = problems_for_step(self.env, self.pool, self.config.seed, "warm_start", self.state.global_step, count)
+        turns = [turn for problem in problems for turn in self._demonstrate(problem)]
+        prompts, replies = zip(*turns, strict=True)
+        share = sum(map(len, replies)) / parts
         return [
-            {
-                "prompts": prompts[start : start + size],
-                "replies": replies[start : start + size],
-                "tokens": share,
-            }
-            for start in range(0, count, size)
+            {"prompts": prompts[part::parts], "replies": replies[part::parts], "tokens": share} for part in range(parts)
         ]
+
+    def _demonstrate(self, problem: Problem) -> Iterator[tuple[list[int], list[int]]]:
+        """The prompt and the reply of each turn that training would take from this problem."""
+        encoder = self.policy.encoder
+        with closing(self.env.replay(problem)) as episode:
+            while not episode.done:
+                reply = self.env.demonstration(episode)
+                if reply is None:
+                    raise InputError(NO_DEMONSTRATIONS)
+                prompt = encoder.encode_prompt(episode.observe())
+                opened = encoder.opening(prompt).strip()
+                yield prompt, encoder.encode_reply(reply.removeprefix(opened).lstrip() if opened else reply)
+                if not self.env.whole_episodes:
+                    return
+                episode.step(Reply(reply))
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> Tensor:
         # Trainer averages over micro-batches, which makes this the mean over the step's tokens.

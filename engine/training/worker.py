@@ -5,15 +5,20 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import psutil
+
+from engine.errors import Stopped
 from engine.failures import explain
 from engine.models.download import download_model
 from engine.processes import wait_for_parent_to_leave
 from engine.runs.run import Run
 from engine.runs.status import Failure, Progress, State
-from engine.training.reporter import Reporter, Stopped
+from engine.sandbox import abandon_slow_calls
+from engine.training.reporter import Reporter
 
 PHASES_THAT_SAVE = ("warm_start", "grpo")
 
@@ -59,9 +64,15 @@ def _watch_engine(reporter: Reporter) -> None:
 
 def _stop_when_nothing_needs_saving(reporter: Reporter) -> None:
     """A download or an evaluation can be long, and is safe to drop at any moment."""
-    while not reporter.should_stop or reporter.phase in PHASES_THAT_SAVE:
+    while not reporter.should_stop:
+        time.sleep(0.2)
+    abandon_slow_calls.set()
+    while reporter.phase in PHASES_THAT_SAVE:
         time.sleep(0.2)
     _end_stopped(reporter.run)
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
     os._exit(0)
 
 

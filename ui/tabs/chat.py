@@ -118,11 +118,15 @@ def build(context: Context, tab: gr.Tab) -> None:
     def offer_prompt(run_id: str | None) -> dict[Any, Any]:
         """In a new conversation, as the model met such prompts in training."""
         request = SamplePromptRequest(context.config_of(run_id), secrets.randbelow(1000))
-        return start_over() | {message: next(context.inference.stream(request))}
+        try:
+            system_text, text = next(context.inference.stream(request))
+        except LabError as error:
+            return {problem: note(str(error), "bad")}
+        return start_over() | {system: system_text, message: text}
 
     inputs = {message, state, system, temperature, top_p, length, seed}
     inputs |= {control for picker in pickers for control in (picker.run, picker.which)}
-    outputs = [*panes, message, problem, state]
+    outputs = [*panes, message, system, problem, state]
     sending = gr.on([send.click, message.submit], converse, inputs, outputs, **context.QUIET)
     clear.click(start_over, outputs=outputs, cancels=sending, **context.QUIET)
     example.click(offer_prompt, context.selected, outputs, cancels=sending, **context.QUIET)

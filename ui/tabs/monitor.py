@@ -51,7 +51,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         return updates | {
             verdict: evaluation_view(evaluation) if evaluation else "",
             charts: charts_value(charts_of(run), run.id),
-            groups: groups_view(newest, list(run.config.rewards)) if newest else "",
+            groups: groups_view(newest, list(run.config.weights)) if newest else "",
             drawn: version,
         }
 

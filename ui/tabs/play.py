@@ -8,11 +8,9 @@ from typing import Any
 
 import gradio as gr
 
-from engine.config import RunConfig
 from engine.envs.contract import Reply
-from engine.envs.registry import make_environment
 from engine.errors import InputError, LabError
-from engine.inference.messages import ModelChoice, PlayRequest, Scripted
+from engine.inference.messages import ModelChoice, PlayersRequest, PlayRequest, Scripted
 from ui.context import Context
 from ui.markup import note
 from ui.picker import Picker
@@ -30,11 +28,16 @@ class Match:
     sides: list[Side] = field(default_factory=list)
 
 
-def _other_players(config: RunConfig) -> list[str]:
-    return [PERSON, "constant", *make_environment(config.env).scripted_policies()]
-
-
 def build(context: Context, tab: gr.Tab) -> None:
+    def scripted_and_hint(run_id: str | None) -> tuple[list[str], str]:
+        try:
+            return next(context.inference.stream(PlayersRequest(context.config_of(run_id))))
+        except LabError:
+            return [], ""  # starting the episode meets the same error, and shows it
+
+    def other_players(run_id: str | None) -> list[str]:
+        return [PERSON, *scripted_and_hint(run_id)[0]]
+
     with gr.Row(equal_height=True):
         episode = gr.Number(0, precision=0, label="Episode", info="Each number is a held-out world.", min_width=120)
         greedy = gr.Checkbox(label="Greedy", info="Models take their likeliest token.", min_width=120)
@@ -48,18 +51,18 @@ def build(context: Context, tab: gr.Tab) -> None:
     with gr.Row():
         for side, preferred in (("Left", ("base",)), ("Right", ("latest", "start", "heuristic"))):
             with gr.Column():
-                pickers.append(Picker(context, tab, f"{side} player", preferred, _other_players))
+                pickers.append(Picker(context, tab, f"{side} player", preferred, other_players))
                 boxes.append(gr.Textbox("", label=f"Your reply ({side.lower()})", visible=False, max_lines=4))
                 panes.append(gr.HTML(elem_id=f"play-{side.lower()}"))
     state = gr.State(Match())
 
-    def player_of(values: dict[Any, Any], side: int, config: RunConfig, steps: int | None) -> tuple[str, Player]:
+    def player_of(values: dict[Any, Any], side: int, scripted: list[str], steps: int | None) -> tuple[str, Player]:
         name, typed = values[pickers[side].which], values[boxes[side]]
         if name == PERSON:
             if steps == 1 and not typed.strip():
                 raise InputError("Type your reply first, or choose another player.")
             return "You", Reply(typed) if steps == 1 else None
-        if name in _other_players(config):
+        if name in scripted:
             return f"Scripted: {name}", Scripted(name)
         choice = pickers[side].model(values)
         return choice.label, choice
@@ -70,23 +73,26 @@ def build(context: Context, tab: gr.Tab) -> None:
         if not all(which for _, which in names):
             yield {problem: ""}  # the pickers are still being filled, which will bring us back here
             return
-        hint = make_environment(config.env).reply_hint
+        scripted, hint = scripted_and_hint(values[context.selected])
         yield {problem: ""} | {
             box: gr.update(visible=which == PERSON, info=hint) for box, (_, which) in zip(boxes, names, strict=True)
         }
         try:
             if values[episode] is None or values[episode] < 0:
                 raise InputError("Episode: give a whole number from 0 up.")
-            players = [player_of(values, side, config, steps) for side in range(len(pickers))]
+            players = [player_of(values, side, scripted, steps) for side in range(len(pickers))]
             terms = (values[context.selected], values[episode], names)
             if again or terms != match.terms:
-                match.terms, match.sides = terms, [Side(label, config.rewards) for label, _ in players]
+                match.terms, match.sides = terms, [Side(label, config.weights) for label, _ in players]
             sides, streams = match.sides, []
             for side, (label, player) in zip(sides, players, strict=True):
                 side.label = label
                 acting = None if steps == 0 else player
                 request = PlayRequest(config, values[episode], side.history, acting, steps, values[greedy])
-                streams.append(context.inference.stream(request))
+                streams.append(
+                    context.inference.stream(request) if side.wants_a_scene(acting is not None) else iter(())
+                )
+            yield show(sides, values[reveal]) | {problem: "" if steps == 0 else note("Playing…", "busy")}
             for scenes in zip_longest(*streams):
                 for side, scene in zip(sides, scenes, strict=True):
                     if scene:

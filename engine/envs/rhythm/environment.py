@@ -8,6 +8,7 @@ from functools import lru_cache
 from statistics import fmean
 
 from engine.envs.contract import (
+    FIRST_SEED,
     Environment,
     Episode,
     Layer,
@@ -24,8 +25,6 @@ from engine.envs.rhythm.options import RhythmOptions
 from engine.envs.rhythm.replies import write
 from engine.envs.rhythm.world import ACTIONS, WEEK, opening_state
 from engine.seeds import seeded
-
-FIRST_SEED: dict[Split, int] = {"train": 0, "validation": 1_000_000, "test": 2_000_000}
 
 
 class Rhythm(Environment):

@@ -1,0 +1,127 @@
+"""CSV, TSV and xlsx, as spreadsheets save them: finding the separator and the header, and keeping cells as typed."""
+
+import csv
+import datetime
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+
+Line = tuple[int, list[str]]  # its number in the file, and its cells
+LINES_SAMPLED = 50
+HEADER_WITHIN = 12
+csv.field_size_limit(2**30)
+
+
+def read_delimited(path: Path, known: Collection[str]) -> Iterator[dict[str, str]]:
+    """`known` are lower-case names that mark a header."""
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    separator = max(separators, key=lambda each: _fitness(_sample(_lines(path, each, strict=False)), known))
+    return _records(_lines(path, separator, strict=True), known)
+
+
+def read_workbook(path: Path, known: Collection[str], sheet: str | None) -> Iterator[dict[str, str]]:
+    from openpyxl import load_workbook
+
+    with path.open("rb") as file:
+        book = load_workbook(file, read_only=True, data_only=True)
+        sheets = {each.title: each for each in book.worksheets if sheet or each.sheet_state == "visible"}
+        for each in sheets.values():
+            each.reset_dimensions()  # some programs write a wrong size, which would cut rows off
+        filled = {name: each for name, each in sheets.items() if _sample(_sheet_lines(each))}
+        if sheet is None and len(filled) > 1:
+            raise InputError(f"has several sheets. Set env.sheet to one of: {', '.join(filled)}")
+        if sheet is not None and sheet not in filled:
+            raise InputError(f"has no sheet {sheet!r} with rows. It has: {', '.join(filled)}")
+        if filled:
+            yield from _records(_sheet_lines(filled[sheet or next(iter(filled))]), known)
+
+
+def _lines(path: Path, separator: str, strict: bool) -> Iterator[Line]:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file, delimiter=separator, strict=strict, skipinitialspace=True)
+        start = 1
+        try:
+            for cells in reader:
+                yield start, [cell.replace("\r\n", "\n") for cell in cells]
+                start = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"line {start}: a quotation mark is unclosed or has text after it ({error}). "
+                'Put the whole cell in quotes, and write a quote inside it as "".'
+            ) from None
+
+
+def _sheet_lines(sheet: Any) -> Iterator[Line]:
+    for number, cells in enumerate(sheet.iter_rows(), start=1):
+        yield number, [_as_shown(cell.value, cell.number_format or "") for cell in cells]
+
+
+def _as_shown(value: Any, number_format: str) -> str:
+    if value is None or isinstance(value, bool):
+        return "" if value is None else str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if not isinstance(value, int | float):
+        return str(value)
+    shape = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", number_format)
+    if shape is None:
+        return f"{value:.15g}" if isinstance(value, float) else str(value)
+    thousands, digits, decimals, percent = shape.groups("")
+    width = len(digits) + (len(decimals) + 1 if decimals else 0)
+    return format(value, f"0{width}{',' if thousands else ''}.{len(decimals)}{percent or 'f'}")
+
+
+def _sample(lines: Iterable[Line]) -> list[Line]:
+    return list(islice((line for line in lines if _filled(line[1])), LINES_SAMPLED))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _known_names(cells: list[str], known: Collection[str]) -> int:
+    return sum(cell.strip().casefold() in known for cell in cells)
+
+
+def _header_place(sample: list[Line], known: Collection[str]) -> int:
+    """The first line with a known name, or else the first that is as full as most. Titles are narrower."""
+    usual = Counter(_filled(cells) for _, cells in reversed(sample)).most_common(1)[0][0]
+    full = [place for place, (_, cells) in enumerate(sample) if _filled(cells) >= usual]
+    named = [_known_names(cells, known) for _, cells in sample[:HEADER_WITHIN]]
+    # Below the first full line, one known word may be just a value; two make a header.
+    return next((place for place, count in enumerate(named) if count > 1 or (count and place == full[0])), full[0])
+
+
+def _fitness(sample: list[Line], known: Collection[str]) -> tuple[int, bool, float]:
+    if not sample:
+        return 0, False, 0.0
+    header, *rows = (cells for _, cells in sample[_header_place(sample, known) :])
+    regular = sum(len(cells) == len(header) for cells in rows) / len(rows) if rows else 0.0
+    # A lone column that is known fits any separator; then the best is one that splits nothing.
+    return _known_names(header, known), len(header) > 1 and regular > 0.5, regular
+
+
+def _records(lines: Iterator[Line], known: Collection[str]) -> Iterator[dict[str, str]]:
+    sample = _sample(lines)
+    if not sample:
+        return
+    place = _header_place(sample, known)
+    header = [cell.strip() for cell in sample[place][1]]
+    names = [name.casefold() for name in header if name]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"line {sample[place][0]}: the header has two columns called {repeated[0]!r}")
+    width = max(number for number, name in enumerate(header, start=1) if name)
+    for number, cells in chain(sample[place + 1 :], lines):
+        if _filled(cells[width:]):
+            raise InputError(
+                f"line {number} has more cells than the header's {width}. "
+                "Put a value that holds the separator in quotes, and give every column a name."
+            )
+        cells = [cell.strip() for cell in cells]
+        if any(cells) and cells != header:
+            yield {name: cell for name, cell in zip(header, chain(cells, [""] * width), strict=False) if name}

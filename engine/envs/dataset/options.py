@@ -1,0 +1,52 @@
+from pydantic import ValidationInfo, field_validator
+
+from engine.envs.contract import EnvOptions
+from engine.settings import setting
+
+
+class DatasetOptions(EnvOptions):
+    path: str | None = setting(
+        None, "Data", "A CSV, TSV, JSON, JSONL, Parquet or xlsx file, or a Hub dataset's id.", widget="file"
+    )
+    prompt_column: str | None = setting(None, "Prompt column", "Text or chat messages. Empty guesses.", widget="column")
+    answer_column: str | None = setting(
+        None, "Answer column", "What layers compare with. Empty guesses.", widget="column"
+    )
+    demonstration_column: str | None = setting(
+        None, "Demonstration column", "Good replies, for the warm start. Optional.", widget="column"
+    )
+    system_prompt: str | None = setting(None, "System prompt", "Goes before every prompt that has none.", widget="long")
+    prompt_template: str | None = setting(
+        None, "Prompt template", "Instead of a prompt column: text with {column} in it.", widget="long"
+    )
+    test_path: str | None = setting(
+        None, "Held-out file", "Empty holds out part of the data.", widget="file", advanced=True
+    )
+    test_fraction: float = setting(
+        0.2,
+        "Held-out share",
+        "For the test, up to 2,000 rows; a quarter as many validate.",
+        ge=0,
+        le=0.5,
+        advanced=True,
+    )
+    group_column: str | None = setting(
+        None, "Grouping column", "Rows that share its value stay on one side.", widget="column", advanced=True
+    )
+    split_seed: int = setting(0, "Split seed", "Runs with the same one hold out the same rows.", advanced=True)
+    max_prompt_length: int = setting(
+        2048, "Prompt tokens", "A longer prompt is left out and counted, never cut.", ge=1, advanced=True
+    )
+    raw_prompt: bool = setting(False, "Raw prompt", "Send text as it is, with no chat template.", advanced=True)
+    sheet: str | None = setting(None, "Sheet", "Of an xlsx file that has several.", advanced=True)
+    config: str | None = setting(None, "Hub config", "Of a Hub dataset that has several.", advanced=True)
+    split: str = setting("train", "Hub split", "The split to train on.", advanced=True)
+    test_split: str | None = setting(None, "Hub held-out split", "Empty holds out part of the data.", advanced=True)
+    revision: str | None = setting(None, "Hub revision", "Empty fixes the newest when a run starts.", advanced=True)
+
+    @field_validator("raw_prompt")
+    @classmethod
+    def _no_system_prompt_when_raw(cls, raw: bool, info: ValidationInfo) -> bool:
+        if raw and info.data.get("system_prompt"):
+            raise ValueError("a raw prompt has no place for a system prompt: put that text in the template")
+        return raw

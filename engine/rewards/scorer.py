@@ -1,0 +1,72 @@
+"""Scoring replies with the built-in layers and people's own functions, all under deadlines."""
+
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.config import RunConfig
+from engine.envs.contract import Scores
+from engine.rewards.form import Length
+from engine.rewards.functions import RewardFile
+from engine.rewards.registry import BUILT_IN, split_key
+from engine.rewards.sample import BuiltIn, Sample
+from engine.sandbox import DeadlineError, Sandbox
+
+REPLY_SECONDS = 5.0
+REPLIES_A_TIMEOUT = 64
+
+
+class _BuiltIns:
+    def __init__(self, layers: dict[str, BuiltIn]) -> None:
+        self.layers = layers
+        for layer in layers.values():
+            layer.warm_up()
+
+    def score(self, name: str, samples: Sequence[Sample], progress: dict[str, int]) -> list[float | None]:
+        return self.layers[name].score_all(samples)
+
+
+class Scorer:
+    def __init__(self, config: RunConfig, env_layers: Sequence[str]) -> None:
+        """A name that the environment declares is the environment's layer, and is not scored here."""
+        self.timeout = config.layers.timeout
+        self.progress = {"global_step": 0, "max_steps": config.train.max_steps or 1}  # what `trainer_state` says
+        files = {name: file for file, name in map(split_key, config.rewards) if name not in env_layers}
+        self.built_in = {name: getattr(config.layers, name) for name in files if name in BUILT_IN and not files[name]}
+        self.files = {file for file in files.values() if file}
+        sandboxes = {file: Sandbox(Path(file).name, RewardFile, file) for file in self.files}
+        shared = Sandbox("the built-in layers", _BuiltIns, self.built_in)
+        self.sandboxes = {name: sandboxes[file] if file else shared for name, file in files.items()}
+
+    @property
+    def needs_tokens(self) -> bool:
+        counts_them = any(isinstance(layer, Length) and layer.unit == "tokens" for layer in self.built_in.values())
+        return counts_them or any(b"completion_ids" in Path(file).read_bytes() for file in self.files)
+
+    def score(self, samples: Sequence[Sample]) -> list[Scores]:
+        by_layer = {name: self._score_layer(name, samples) for name in self.sandboxes}
+        return [{name: scores[number] for name, scores in by_layer.items()} for number in range(len(samples))]
+
+    def close(self) -> None:
+        for sandbox in self.sandboxes.values():
+            sandbox.close()
+
+    def _score_layer(self, name: str, samples: Sequence[Sample]) -> list[float | None]:
+        if name in self.built_in and self.built_in[name].reply_can_hang_it:
+            return [self._score_one(name, sample) for sample in samples]
+        try:
+            return self._call(name, samples, self.timeout * math.ceil(len(samples) / REPLIES_A_TIMEOUT))
+        except DeadlineError as error:
+            raise DeadlineError(f"{error} Look for an endless loop, or raise layers.timeout.") from None
+
+    def _score_one(self, name: str, sample: Sample) -> float | None:
+        try:
+            return self._call(name, [sample], REPLY_SECONDS)[0]
+        except DeadlineError as error:
+            # A reply such as 9^9^9^9 is a wrong answer, and no reason to end a run.
+            logging.getLogger(__name__).warning("%s It scores 0 for %r", error, sample.reply.text[:200])
+            return 0.0
+
+    def _call(self, name: str, samples: Sequence[Sample], seconds: float) -> list[float | None]:
+        return self.sandboxes[name].call("score", name, samples, self.progress, seconds=seconds, what=f"Layer {name}")

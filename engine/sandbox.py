@@ -1,0 +1,153 @@
+"""An object that lives in a child process, where each call has a deadline and can be killed.
+
+It guards against code that hangs or crashes. It is no barrier to code that means harm.
+"""
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any
+
+import psutil
+
+from engine.errors import InputError, Stopped
+from engine.processes import start_module
+
+START_SECONDS = 120
+GRACE_SECONDS = 2
+abandon_slow_calls = threading.Event()  # set when a run is asked to stop
+
+
+class DeadlineError(InputError):
+    pass
+
+
+class Sandbox:
+    def __init__(self, what: str, factory: Callable[..., Any], *arguments: Any) -> None:
+        """The process starts at the first call, and again after a kill. `what` names it in errors."""
+        self._what, self._recipe = what, (factory, arguments)
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, method: str, *arguments: Any, seconds: float, what: str | None = None) -> Any:
+        with self._lock:
+            if self._process is None:
+                self._start()
+            return self._exchange((method, arguments), seconds, what or self._what)
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    def close(self) -> None:
+        if self._process:
+            self._kill()
+            self._process = None
+
+    def _start(self) -> None:
+        self._process = start_module("engine.sandbox", stdout=subprocess.PIPE)
+        self._kill = weakref.finalize(self, _kill_tree, self._process)
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        threading.Thread(target=_read_all, args=[self._process.stdout, self._answers], daemon=True).start()
+        try:
+            self._exchange(self._recipe, START_SECONDS, f"Loading {self._what}")
+        except InputError:
+            self.close()
+            raise
+
+    def _exchange(self, message: Any, seconds: float, what: str) -> Any:
+        assert self._process and self._process.stdin
+        began = time.monotonic()
+        with suppress(BrokenPipeError):  # the reader reports the death
+            _write(self._process.stdin, message)
+        try:
+            answer = self._wait(began, seconds, what)
+            if answer is None:
+                raise InputError(f"{what} ended its process (exit code {self._process.wait()}).")
+        except BaseException:
+            self.close()
+            raise
+        value, error = answer
+        if error:
+            raise InputError(f"{what} failed: {error}")
+        return value
+
+    def _wait(self, began: float, seconds: float, what: str) -> Any:
+        while (waited := time.monotonic() - began) < seconds:
+            if waited > GRACE_SECONDS and abandon_slow_calls.is_set():
+                raise Stopped
+            with suppress(queue.Empty):
+                return self._answers.get(timeout=0.1)
+        raise DeadlineError(f"{what} timed out after {seconds:g} s.")
+
+
+def describe(error: BaseException) -> str:
+    """The error, and the last line of the person's own code that it passed through."""
+    if isinstance(error, InputError):
+        return str(error)
+    libraries = (os.path.dirname(__file__), sys.prefix, sys.base_prefix, "<")  # noqa: PTH120
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    place = f" ({os.path.basename(frames[-1].filename)}, line {frames[-1].lineno})" if frames else ""  # noqa: PTH119
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _write(stream: IO[bytes], message: Any) -> None:
+    stream.write(pickle.dumps(message))
+    stream.flush()
+
+
+def _read_all(stream: IO[bytes], messages: "queue.SimpleQueue[Any]") -> None:
+    try:
+        with stream, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                messages.put(pickle.load(stream))
+    finally:
+        messages.put(None)
+
+
+def _kill_tree(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+    process.wait()
+    with suppress(BrokenPipeError):
+        assert process.stdin
+        process.stdin.close()
+
+
+def _serve() -> None:
+    # The pipes are ours alone: what the hosted code prints goes to the log, and it reads nothing.
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        _read_all(incoming, calls)
+        os._exit(0)  # the parent is gone, though the hosted code may be in a loop
+
+    threading.Thread(target=listen, daemon=True).start()
+    hosted = None
+    for target, arguments in iter(calls.get, None):
+        try:
+            if hosted is None:
+                hosted = target(*arguments)
+                _write(outgoing, (None, None))
+            else:
+                _write(outgoing, (getattr(hosted, target)(*arguments), None))
+        except Exception as error:
+            _write(outgoing, (None, describe(error)))
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,71 @@
+"""Checking what a config points at, before a run is made. No model loads, and no user code runs in this process."""
+
+from contextlib import closing
+from pathlib import Path
+
+from huggingface_hub.utils import validate_repo_id
+
+from engine.config import RunConfig
+from engine.envs.registry import make_environment
+from engine.errors import ConfigError, InputError, blaming
+from engine.rewards.registry import BUILT_IN, split_key
+from engine.settings import suggest
+from engine.user_code import reward_functions
+
+
+def settle(config: RunConfig) -> RunConfig:
+    """The config with what was guessed or declared in code written in, so that the run records it."""
+    check_sources(config)
+    with closing(make_environment(config.env)) as env:
+        options = env.settled_options()
+        config = config.model_copy(update={"env": options}).with_layers(env.declared_layers(options) or env.layers)
+        check_layers(config)
+        gaps = env.gaps()
+    if config.warm_start.steps and "demonstrations" in gaps:
+        raise ConfigError({"warm_start.steps": f"needs demonstrations. {gaps['demonstrations']}, or set this to 0."})
+    for key in config.rewards:
+        if key in BUILT_IN and BUILT_IN[key].needs_answer and key not in env.layers and "answers" in gaps:
+            raise ConfigError({f"rewards.{key}": f"compares replies with an answer. {gaps['answers']}."})
+    return config
+
+
+def check_layers(config: RunConfig) -> None:
+    if not any(config.rewards.values()):
+        raise ConfigError({"rewards": "no layer has a weight, so there is nothing to learn from. Choose one."})
+    for key in config.rewards:
+        file, name = split_key(key)
+        if file:
+            with blaming(f"rewards.{key}"):
+                _check_function(Path(file), name)
+
+
+def _check_function(file: Path, name: str) -> None:
+    if not file.is_file():
+        raise InputError(f"there is no file {file}")
+    source = file.read_bytes()
+    functions = reward_functions(source, file.name)
+    if name.encode() not in source:  # it may also be imported or made by a factory, which only running shows
+        raise InputError(f"{file.name} has no function {name}. {suggest(name, functions) if functions else ''}")
+
+
+def check_sources(config: RunConfig) -> None:
+    """Apart from parsing, because a stored run outlives the folders that it came from."""
+    for key, marker in (("model", "config.json"), ("adapter", "adapter_config.json")):
+        if (source := getattr(config, key)) is not None:
+            with blaming(key):
+                _check_source(source, marker)
+    path = getattr(config.env, "path", None)
+    if path and Path(path).is_absolute() and not Path(path).exists():
+        raise ConfigError({"env.path": f"there is no file or folder {path}"})
+
+
+def _check_source(source: str, marker: str) -> None:
+    if not Path(source).is_absolute():
+        try:
+            validate_repo_id(source)
+        except ValueError:
+            raise InputError(f"{source!r} is neither a folder nor a Hub id like owner/name") from None
+    elif not Path(source).is_dir():
+        raise InputError(f"there is no folder {source}")
+    elif not (Path(source) / marker).is_file():
+        raise InputError(f"the folder {source} has no {marker}")

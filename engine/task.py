@@ -1,0 +1,61 @@
+"""A config's environment and reward layers together: all that training, evaluation, Play and the bench act on."""
+
+import json
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from engine.config import RunConfig
+from engine.envs.contract import Prompt, Reply, ToolChat
+from engine.envs.registry import make_environment
+from engine.rewards.scorer import Scorer
+
+if TYPE_CHECKING:
+    from engine.models.encoding import Encoder
+
+
+class Task:
+    def __init__(self, config: RunConfig) -> None:
+        """Reads no data: call `prepare` before asking the environment for problems."""
+        self.env = make_environment(config.env)
+        self.config = config.with_layers(self.env.layers)
+        self.weights = self.config.weights
+        self.scorer = Scorer(self.config, list(self.env.layers))
+        self.notes: list[str] = []
+
+    def prepare(self, quick: bool = False) -> Self:
+        """Load the data or check the environment. `quick` reads only enough for a preview."""
+        self.notes = self.env.prepare(self._fits, quick)
+        return self
+
+    def close(self) -> None:
+        self.scorer.close()
+        self.env.close()
+
+    @cached_property
+    def encoder(self) -> "Encoder":
+        from engine.models.encoding import load_encoder  # takes seconds, and many tasks never need it
+
+        return load_encoder(self.config.model).with_template(self.config.env.template_arguments)
+
+    def as_the_model_would_have_it(self, reply: Reply, prompt: Prompt) -> tuple[Reply, list[int]]:
+        """A reply that no model wrote, with any tag that the template opens, and its tokens if a layer reads them."""
+        ids = self.encoder.encode_reply(reply.text) if self.scorer.needs_tokens else []
+        first_tag = re.search(r"<(/?)\w+>", reply.text)
+        if first_tag and first_tag[1] and self.scorer.sandboxes:
+            opening = self.encoder.opening(self.encoder.encode_prompt(prompt))
+            reply = Reply(opening + reply.text, reply.token_count, reply.finished)
+        return reply, ids
+
+    def _fits(self, prompt: Prompt, limit: int) -> bool:
+        if context := self.encoder.context_length:
+            limit = min(limit, context - self.config.sampling.max_completion_length)
+        # A token is at least a byte, so most prompts are known to fit without being encoded.
+        size = len(json.dumps(prompt, ensure_ascii=False, default=str).encode(errors="replace"))
+        if not isinstance(prompt, ToolChat) and self._template_tokens + size <= limit:
+            return True
+        return len(self.encoder.encode_prompt(prompt)) <= limit
+
+    @cached_property
+    def _template_tokens(self) -> int:
+        return len(self.encoder.encode_prompt([{"role": "user", "content": "a"}]))

@@ -1,0 +1,233 @@
+"""From rows to prompts, splits and runs."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.config_files import load_config
+from engine.envs.dataset.splitting import Keys, split_rows
+from engine.errors import ConfigError, InputError
+from engine.evaluation.result import stored_evaluation
+from engine.hub.export import export_run
+from engine.inference.choices import choose
+from engine.inference.handlers import handle
+from engine.inference.messages import ChatRequest, PlayRequest
+from engine.models import sampler
+from engine.models.decoding import Decoding
+from engine.preview import preview
+from engine.rollouts import model_actor
+from engine.runs.files import read_records
+from engine.settling import settle
+from engine.training import warm_start
+from tests.stand_in_hub import Repo
+from tests.test_training import assert_same_run, resume_here
+from tests.tiny import (
+    TEMPLATE,
+    dataset_config,
+    make_tokenizer,
+    save_model,
+    stopping_at,
+    task_of,
+    train_here,
+    write_questions,
+)
+
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"default": None}}}]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def previewed(model, path, **changes):
+    *_, shown = preview(dataset_config(model, path, **changes))
+    return shown
+
+
+@pytest.mark.parametrize(
+    ("row", "changes", "expected"),
+    [
+        ({"Question ": "Why?", "ANSWER": "7"}, {}, "<s>user\nWhy?<|end|>assistant\n"),
+        (
+            {"Q": "Why?"},
+            {"env__prompt_column": "q", "env__system_prompt": "Be brief."},
+            "<s>system\nBe brief.<|end|>user\nWhy?<|end|>assistant\n",
+        ),
+        (
+            {"a": "{b}", "B": 2},
+            {"env__prompt_template": 'Add {A} to {b} as {"sum": 0}'},
+            '<s>user\nAdd {b} to 2 as {"sum": 0}<|end|>assistant\n',
+        ),
+        ({"prompt": "Once upon"}, {"env__raw_prompt": True}, "<s>Once upon"),
+        ({"messages": '[{"role": "user", "content": "Why?"}]'}, {}, "<s>user\nWhy?<|end|>assistant\n"),
+        (
+            {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Secret"}]},
+            {},
+            "<s>user\nWhy?<|end|>assistant\n",
+        ),
+    ],
+)
+def test_the_preview_shows_the_exact_prompt(row, changes, expected, model, tmp_path):
+    assert previewed(model, write_rows(tmp_path / "data.jsonl", [row]), **changes).prompt == expected
+
+
+def test_a_rows_tools_reach_a_template_that_knows_nothing_of_tools(model, tmp_path):
+    assert "look_up" in previewed(model, write_rows(tmp_path / "data.jsonl", [{"prompt": "Go", "tools": TOOLS}])).prompt
+
+
+def test_a_preview_reads_only_the_first_rows(model, tmp_path):
+    path = write_questions(tmp_path / "data.csv", 1500)
+    path.write_text(path.read_text() + "a,line,with,too,many,cells\n")
+    shown = previewed(model, path)
+    assert shown.options["answer_column"] == "answer" and shown.notes[0].startswith("Of the first 1,000 rows")
+    with pytest.raises(InputError, match="line 1502"):
+        task_of(dataset_config(model, path))
+
+
+@pytest.mark.parametrize(
+    ("header", "changes", "key", "message"),
+    [
+        ("frage,antwort", {}, "env.prompt_column", "frage, antwort"),
+        ("question,answer", {"env__answer_column": "anwser"}, "env.answer_column", "Did you mean answer?"),
+        ("question,answer", {"env__prompt_template": "{qestion}"}, "env.prompt_template", "Did you mean question?"),
+        ("question,notes", {}, "rewards.exact_match", "Choose an answer column"),
+        ("question,answer", {"warm_start__steps": 5}, "warm_start.steps", "demonstration column"),
+        ("question,answer", {"env__test_path": "missing.csv"}, "env.test_path", "missing.csv"),
+    ],
+)
+def test_a_mismatch_is_refused_before_a_run_is_made(header, changes, key, message, model, tmp_path):
+    (tmp_path / "data.csv").write_text(f"{header}\na,b\n")
+    with pytest.raises(ConfigError) as caught:
+        settle(dataset_config(model, tmp_path / "data.csv", **changes))
+    assert message in caught.value.problems[key]
+
+
+@given(
+    st.lists(
+        st.builds(Keys, st.text("abc", min_size=1, max_size=3), st.sampled_from(["", "x", "y", "z"])),
+        min_size=2,
+        max_size=60,
+    ),
+    st.integers(0, 10),
+    st.integers(0, 100),
+)
+def test_no_prompt_and_no_group_is_on_both_sides(keys, from_second_file, seed):
+    second = range(max(1, len(keys) - from_second_file), len(keys))
+    splits = split_rows(keys, second, 0.3, seed)
+    assert splits == split_rows(keys, second, 0.3, seed)
+    for part in ("prompt", "group"):
+        sides = [{getattr(keys[row], part) for row in rows} - {""} for rows in splits.values()]
+        assert sum(map(len, sides)) == len(set.union(*sides))
+    assert len({keys[row].prompt for row in splits["test"]}) == len(splits["test"])
+    assert not second or {keys[row].prompt for row in splits["test"]} == {keys[row].prompt for row in second}
+
+
+def test_held_out_rows_come_from_a_second_file_or_by_group(model, tmp_path):
+    data = write_questions(tmp_path / "data.csv")
+    (tmp_path / "test.csv").write_text("ANSWER;QUESTION\n1;what is 0  and ONE?\n9;Something new\n")
+    task = task_of(dataset_config(model, data, env__test_path=str(tmp_path / "test.csv")))
+    assert task.notes[0] == "37 to train on, 2 for validation, 2 for the test." and "1 repeating" in task.notes[1]
+    env = task_of(dataset_config(model, data, env__group_column="Topic")).env
+    topics = [{env.examples[row].row["topic"] for row in rows} for rows in env.splits.values()]
+    assert sorted(map(len, topics)) == [1, 2, 5]
+
+
+def test_empty_and_over_long_prompts_are_left_out_and_counted_and_none_is_cut(model, tmp_path, store):
+    rows = [
+        {"prompt": text, "answer": "1"} for text in ("", None, "work " * 30, "sleep " * 2000, "a", "b", "work " * 9)
+    ]
+    path = write_rows(tmp_path / "data.jsonl", rows)
+    run = train_here(store, dataset_config(model, path, env__max_prompt_length=35, env__test_fraction=0))
+    assert "2 empty, 2 over the prompt length" in run.status().notes[1]
+    trained_on = {group["prompt"] for step, _ in read_records(run.rollouts_log) for group in step["groups"]}
+    assert trained_on == {"a", "b", ("work " * 9).strip()}
+    by_context = task_of(dataset_config(model, path, env__max_prompt_length=100_000, env__test_fraction=0))
+    assert "1 over the prompt length" in by_context.notes[1]
+
+
+def test_tools_and_template_arguments_apply_in_every_feature(tmp_path, store, monkeypatch):
+    name = save_model(tmp_path / "base")
+    preamble = "{{ tools[0].function.name }} {{ enable_thinking }} {{ mood }}|"
+    make_tokenizer(preamble + TEMPLATE.replace("{{ bos_token }}", "")).save_pretrained(name)
+    seen = {}
+
+    def spy(module, function):
+        real = getattr(module, function)
+
+        def spying(policy, prompts, *rest):
+            seen.setdefault(module, set()).update(policy.encoder.tokenizer.decode(ids).split("|")[0] for ids in prompts)
+            return real(policy, prompts, *rest)
+
+        monkeypatch.setattr(module, function, spying)
+
+    spy(warm_start, "completion_logprobs"), spy(model_actor, "sample"), spy(sampler, "sample")
+    options = {"env__tools": TOOLS, "env__thinking": "off", "env__chat_template_kwargs": {"mood": "calm"}}
+    config = dataset_config(
+        name,
+        write_questions(tmp_path / "data.csv"),
+        env__demonstration_column="answer",
+        warm_start__steps=1,
+        eval__episodes=4,
+        **options,
+    )
+    run = train_here(store, config)
+    assert stored_evaluation(run)
+    trained = choose(run, "latest")
+    handle(ChatRequest(trained, [{"role": "user", "content": "Hi"}], Decoding(2), 0), False, lambda _: None)
+    handle(PlayRequest(run.config, 0, (), trained, 1), False, lambda _: None)
+    assert list(seen.values()) == [{"<s>look_up False calm"}] * 3
+
+
+def test_a_run_keeps_its_own_data_and_code_and_publishes_neither(model, tmp_path, store):
+    mine = tmp_path / "mine"
+    mine.mkdir()
+    write_questions(mine / "data.csv")
+    (mine / "helper.py").write_text("def size(text):\n    return len(text)\n")
+    (mine / "rewards.py").write_text(
+        "import helper\ndef size(completions, **_):\n    return [*map(helper.size, completions)]\n"
+    )
+    (mine / "run.toml").write_text(
+        f"model = '{model}'\nprecision = 'fp32'\n[env]\nname = 'dataset'\npath = 'data.csv'\n"
+        "[rewards]\nexact_match = 1\n'rewards.py:size' = 0.1\n[sampling]\nmax_completion_length = 4\n[train]\nmax_steps = 4\n"
+    )
+    config = load_config(str(mine / "run.toml"))
+    straight, stopped = train_here(store, config), train_here(store, config, stopping_at("grpo", 2))
+    shutil.rmtree(mine)
+    resume_here(store.get(stopped.id))
+    assert_same_run(straight, stopped)
+    assert stopped.metrics()[0]["rewards/size/mean"] > 0
+    assert stored_evaluation(stopped).settings.episodes == 8
+    assert list(stored_evaluation(stopped).policies) == ["base", "start", "trained", "constant", "random", "oracle"]
+
+    export_run(stopped, tmp_path / "export", "me/adapter")
+    published = b"".join(file.read_bytes() for file in (tmp_path / "export").iterdir())
+    assert b"rewards.py:size" in published and str(tmp_path).encode() not in published and b"What is" not in published
+
+
+def test_a_hub_dataset_trains_at_the_revision_that_its_run_began_with(model, hub, store):
+    card = """---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: train.jsonl}
+  - {split: test, path: test.jsonl}
+---
+"""
+    files = {
+        f"{split}.jsonl": "".join(
+            json.dumps({"question": f"{split} {n}", "answer": "1"}) + "\n" for n in range(9)
+        ).encode()
+        for split in ("train", "test")
+    }
+    hub.repos["org/sums"] = Repo(False, files | {"README.md": card.encode()})
+    options = {"env__config": "main", "env__test_split": "test"}
+    assert previewed(model, "org/sums", **options).table[1] == ["train 0", "1"]
+    run = train_here(store, dataset_config(model, "org/sums", **options))
+    assert (run.status().state, run.config.env.revision) == ("finished", hub.repos["org/sums"].sha)
+    assert "9 for the test" in run.status().notes[0]
+    with pytest.raises(ConfigError, match="neither a file nor a Hub dataset"):
+        store.create(dataset_config(model, "org/misspelt"))

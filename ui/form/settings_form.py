@@ -1,0 +1,135 @@
+"""The whole settings form. It names no environment and no layer: their options come from their own models."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gradio as gr
+
+from engine.config import RunConfig
+from engine.config_files import config_from_keys, flatten
+from engine.envs.registry import ENVIRONMENTS
+from engine.errors import ConfigError, LabError
+from engine.rewards.registry import BUILT_IN, LayerOptions
+from ui.context import Context
+from ui.form.fields import Field, add_fields, specs_of, weight_spec
+from ui.form.own_layers import OwnLayers
+
+SECTIONS = {
+    "sampling": "Sampling",
+    "warm_start": "Warm start",
+    "train": "Optimiser, KL and loss",
+    "lora": "LoRA",
+    "eval": "Evaluation",
+}
+UP_FRONT = ("model", "adapter", "train.max_steps")
+
+
+class SettingsForm:
+    """Call each `lay_out_` method where its fields should go."""
+
+    def __init__(self, context: Context, initial: RunConfig) -> None:
+        self.context = context
+        self.initial = flatten(initial.model_dump())
+        self.fields: list[Field] = []
+        self.panels: dict[str, gr.Column] = {}  # by the environment or built-in layer that each belongs to
+        self.specs = specs_of(RunConfig, "")
+        for section in SECTIONS:
+            self.specs |= specs_of(type(getattr(initial, section)), f"{section}.")
+
+    def lay_out_essentials(self) -> None:
+        self.fields += add_fields({key: self.specs[key] for key in UP_FRONT}, self.initial, ())
+
+    def lay_out_task(self, fold: gr.Accordion) -> None:
+        self.task_fold, chosen, help_text = fold, self.initial["env.name"], "What the model is trained on."
+        choices = [(f"{name} · {kind.description}", name) for name, kind in ENVIRONMENTS.items()]
+        self.env_choice = gr.Dropdown(choices, value=chosen, label="Task", info=help_text, filterable=False)
+        self.fields.append(Field("env.name", self.env_choice, help_text, (fold,)))
+        for name, kind in ENVIRONMENTS.items():
+            values = self.initial if name == chosen else {}
+            layers = kind.declared_layers(kind.Options.model_construct(name=name)) or {}
+            weights = {
+                f"rewards.{key}": weight_spec(key, each.weight, each.description) for key, each in layers.items()
+            }
+            with gr.Column(visible=name == chosen, elem_id=f"task-{name}") as self.panels[name]:
+                for specs in (specs_of(kind.Options, "env."), weights):
+                    self.fields += add_fields(specs, values, (fold,), name)
+                with gr.Accordion("More options", open=False) as more:
+                    self.fields += add_fields(specs_of(kind.Options, "env.", advanced=True), values, (fold, more), name)
+
+    def lay_out_layers(self, fold: gr.Accordion) -> None:
+        self.layers_fold, help_text = fold, "Added to any that the task has itself."
+        ticked = [name for name in BUILT_IN if f"rewards.{name}" in self.initial]
+        self.built_in = gr.CheckboxGroup(list(BUILT_IN), value=ticked, label="Built-in layers", info=help_text)
+        self.fields.append(Field("rewards", self.built_in, help_text, (fold,)))
+        for name, kind in BUILT_IN.items():
+            specs = {f"rewards.{name}": weight_spec(name, 1.0, str(kind.__doc__))} | specs_of(kind, f"layers.{name}.")
+            with gr.Column(visible=name in ticked) as self.panels[name]:
+                self.fields += add_fields(specs, self.initial, (fold,), name)
+        self.own_layers = OwnLayers(self.context.store.home / "drafts", self.context.QUIET)
+        self.fields += add_fields(specs_of(LayerOptions, "layers."), self.initial, (fold,))
+        switches = [self.env_choice, self.built_in]
+        gr.on(
+            [each.change for each in switches],
+            self._panels_for,
+            switches,
+            list(self.panels.values()),
+            trigger_mode="always_last",
+            **self.context.QUIET,
+        )
+
+    def lay_out_the_rest(self) -> None:
+        for section, title in {**SECTIONS, "": "Seed and hardware"}.items():
+            keys = [key for key in self.specs if key.rpartition(".")[0] == section and key not in UP_FRONT]
+            with gr.Accordion(title, open=False) as fold:
+                self.fields += add_fields({key: self.specs[key] for key in keys}, self.initial, (fold,))
+
+    @property
+    def inputs(self) -> set[Any]:
+        return {field.component for field in self.fields} | self.own_layers.inputs
+
+    @property
+    def outputs(self) -> list[Any]:
+        folds = dict.fromkeys(fold for field in self.fields for fold in field.folds)
+        return [*(field.component for field in self.fields), *folds, self.own_layers.declared]
+
+    def in_use(self, values: Mapping[Any, Any]) -> list[Field]:
+        owners = (None, values[self.env_choice], *values[self.built_in])
+        return [field for field in self.fields if field.owner in owners]
+
+    def read(self, values: Mapping[Any, Any]) -> RunConfig:
+        given = {}
+        for field in self.in_use(values):
+            value = values[field.component]
+            if value is None and isinstance(field.component, gr.Number):
+                raise ConfigError({field.key: "needs a value"})
+            is_blank = value is None or (isinstance(value, str) and not value.strip())
+            if field.component is not self.built_in and not is_blank:
+                given[field.key] = value.strip() if isinstance(value, str) and field.widget != "long" else value
+        return config_from_keys(given | self.own_layers.read(values))
+
+    def filled_with(self, config: RunConfig) -> dict[Any, Any]:
+        values = flatten(config.model_dump()) | {"rewards": [name for name in BUILT_IN if name in config.rewards]}
+        updates = {
+            field.component: gr.update(value=values[field.key], info=field.help, elem_classes=[])
+            for field in self.fields
+            if field.key in values and field.owner not in ENVIRONMENTS.keys() - {config.env.name}
+        }
+        needs_setting_up = {} if config.rewards else {self.task_fold, self.layers_fold}
+        return updates | {fold: gr.update(open=True) for fold in needs_setting_up}
+
+    def marked_with(self, problems: Mapping[str, str], values: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Each problem beside its field, unfolded; every other field back to its help."""
+        updates = {}
+        for field in self.in_use(values):
+            problem = problems.get(field.key)
+            updates[field.component] = gr.update(
+                info=problem or field.help, elem_classes=["invalid"] if problem else []
+            )
+            updates |= {fold: gr.update(open=True) for fold in field.folds if problem}
+        return updates
+
+    def _panels_for(self, env: str, built_in: list[str]) -> dict[Any, Any]:
+        return {panel: gr.update(visible=name in (env, *built_in)) for name, panel in self.panels.items()}
+
+    def refusing(self, error: LabError, values: Mapping[Any, Any]) -> dict[Any, Any]:
+        return self.marked_with(error.problems if isinstance(error, ConfigError) else {}, values)
