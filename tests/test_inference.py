@@ -33,7 +33,7 @@ def ask(inference, choice, text, decoding=GREEDY, seed=0):
 
 def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, finished_run, rhythm_model, tmp_path):
     # A run's adapter may well leave a greedy reply unchanged, and then a mix-up would not show.
-    save_adapter(with_random_adapter(load_base(rhythm_model, "cpu")).model, tmp_path)
+    save_adapter(with_random_adapter(load_base(rhythm_model, "cpu"), scale=0.3).model, tmp_path)
     base_choice = choose(finished_run, "base")
     texts = ["Plan one week.", "Who are you?"]
     jobs = [(base_choice._replace(adapter=adapter), text) for text in texts for adapter in (None, str(tmp_path))]

@@ -93,9 +93,9 @@ def nudge(model, seed, scale=0.05):
             weight.data += scale * torch.randn(weight.shape, generator=generator)
 
 
-def with_random_adapter(base, seed=0):
+def with_random_adapter(base, seed=0, scale=0.05):
     policy = with_new_adapter(base, Lora(), seed)
-    nudge(policy.model, seed)
+    nudge(policy.model, seed, scale)
     return policy
 
 

@@ -19,8 +19,9 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
         with gr.Row(elem_id="header"):
             gr.HTML(HEADING, scale=1, min_width=320)
             selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
+        open_tab = gr.State()  # outside the Tabs, which would count it as a tab
         with gr.Tabs() as tabs:
-            context = Context(store, inference, page, tabs, selected, gr.State())
+            context = Context(store, inference, page, tabs, selected, open_tab)
             for label, module in TABS.items():
                 with gr.Tab(label, id=label) as tab:
                     module.build(context, tab)

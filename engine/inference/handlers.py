@@ -122,10 +122,11 @@ def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str,
     problem = task.env.problem("train", request.number % task.env.train_size)
     if request.completions:
         actor: Actor = lambda requests: [Response(Reply(next(typed))) for _ in requests]  # noqa: E731
-        samples, horizon = len(request.completions), 1
+        samples = len(request.completions)
     else:
         actor = _actor(task, start_choice(config), False, training)
-        samples, horizon = config.sampling.num_generations, task.env.horizon
+        samples = config.sampling.num_generations
+    horizon = 1 if request.completions else task.env.horizon
     (group,) = collect(task, [problem], actor, seed=request.seed, samples=samples, horizon=horizon)
     add_group_layers(task.env, group)
     gains = advantages([group], task.weights, config.train.scale_rewards)[0].tolist() if samples > 1 else [0.0]

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 from collections.abc import Sequence
-from numbers import Real
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -105,7 +104,7 @@ def _checked(score: Any, number: int, samples: Sequence[Sample]) -> float | None
     score = score.tolist() if hasattr(score, "tolist") else score
     if score is None:
         return None
-    if not isinstance(score, Real) or not abs(score) <= MAX_SCORE:
+    if not isinstance(score, int | float) or not abs(score) <= MAX_SCORE:
         raise InputError(f"it returned {repr(score)[:100]}, not a finite number or None{_which(number, samples)}")
     return float(score)
 

@@ -80,7 +80,7 @@ class _Chat(Episode):
                 raise Rejected(str(seen.observation["error"].get("message")))
         except Rejected as refusal:
             self._record(reply, f"That was not a valid action: {str(refusal)[:300]}")
-            return Outcome(dict.fromkeys(["reward", *names], 0.0) | {"action_valid": -1.0}, None)
+            return Outcome({"action_valid": -1.0, **dict.fromkeys(["reward", *names], 0.0)}, None)
         self.done |= seen.done
         self._record(reply, self._shown(seen))
         # A null reward means none was earned on this step, not that rewards do not apply.
