@@ -20,7 +20,7 @@ SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
 
 def explain(error: BaseException) -> Failure:
     if isinstance(error, InputError):
-        return Failure(cause=str(error), remedy="Correct that and try again.")
+        return Failure(cause=str(error), remedy="Correct that and start a new run. If it was a passing fault, resume.")
     # Libraries wrap each other's errors, and the innermost is the most telling.
     for link in reversed(list(_chain(error))):
         if known := _recognise(link):

@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub.utils import validate_repo_id
 
 from engine.config import RunConfig
+from engine.envs.contract import Environment
 from engine.envs.registry import make_environment
 from engine.errors import ConfigError, InputError, blaming
 from engine.rewards.registry import BUILT_IN, split_key
@@ -20,13 +21,18 @@ def settle(config: RunConfig) -> RunConfig:
         options = env.settled_options()
         config = config.model_copy(update={"env": options}).with_layers(env.declared_layers(options) or env.layers)
         check_layers(config)
-        gaps = env.gaps()
+        check_gaps(config, env)
+    return config
+
+
+def check_gaps(config: RunConfig, env: Environment) -> None:
+    """Refuse a warm start with nothing to imitate, and a layer with nothing to compare."""
+    gaps = env.gaps()
     if config.warm_start.steps and "demonstrations" in gaps:
         raise ConfigError({"warm_start.steps": f"needs demonstrations. {gaps['demonstrations']}, or set this to 0."})
     for key in config.rewards:
         if key in BUILT_IN and BUILT_IN[key].needs_answer and key not in env.layers and "answers" in gaps:
             raise ConfigError({f"rewards.{key}": f"compares replies with an answer. {gaps['answers']}."})
-    return config
 
 
 def check_layers(config: RunConfig) -> None:

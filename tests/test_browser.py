@@ -171,6 +171,13 @@ def test_live_charts_keep_zoom_and_hidden_traces_in_a_page_that_stays_flat(brows
             assert last[1:] == first[1:] and last[0] < first[0] + 30  # axis ticks come and go
 
 
+def test_another_sites_page_is_refused(store):
+    with serving() as (url, *_), httpx.Client(base_url=url) as client:
+        assert client.get("/config", headers={"Origin": url.rstrip("/")}).status_code == 200
+        for headers in ({"Origin": "https://example.com"}, {"Origin": "null"}, {"Host": "rebound.example.com"}):
+            assert client.post("/gradio_api/queue/join", json={}, headers=headers).status_code == 403
+
+
 def test_another_address_needs_the_printed_password(store):
     with serving("--host", "127.0.0.2") as (url, _, printed), httpx.Client(base_url=url) as client:
         assert client.get("/config").status_code == 401

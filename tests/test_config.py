@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -95,3 +96,12 @@ def test_the_web_server_and_commands_import_no_torch_and_the_engine_no_gradio():
             [sys.executable, "-c", f"import sys, {modules}; assert {unwanted!r} not in sys.modules"],
             check=True,
         )
+
+
+def test_the_documented_settings_are_the_defaults_and_all_of_them():
+    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
+    documented = tomllib.loads(page.split("```toml")[1].split("```")[0])
+    defaults = parse_config({"model": documented["model"], "env": {"name": "rhythm"}})
+    assert parse_config(documented) == defaults
+    for section in ("sampling", "warm_start", "train", "lora", "eval"):
+        assert documented[section].keys() == getattr(defaults, section).model_dump(exclude_none=True).keys()

@@ -113,7 +113,9 @@ def test_xlsx_cells_read_as_the_spreadsheet_shows_them(tmp_path):
 
 
 def test_a_workbook_with_two_tables_asks_which(tmp_path):
-    workbook(tmp_path / "data.xlsx", [["notes"], ["none"]], [HEADER, *ROWS])
+    workbook(tmp_path / "data.xlsx", [["Notes"], ["none"]], [HEADER, *ROWS])
+    assert read(tmp_path / "data.xlsx") == EXPECTED
+    workbook(tmp_path / "data.xlsx", [HEADER, ROWS[0]], [HEADER, *ROWS])
     with pytest.raises(InputError, match="Sheet0, Sheet1"):
         read(tmp_path / "data.xlsx")
     assert read(tmp_path / "data.xlsx", sheet="Sheet1") == EXPECTED

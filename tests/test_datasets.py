@@ -229,5 +229,7 @@ configs:
     run = train_here(store, dataset_config(model, "org/sums", **options))
     assert (run.status().state, run.config.env.revision) == ("finished", hub.repos["org/sums"].sha)
     assert "9 for the test" in run.status().notes[0]
+    hub.repos["org/unanswered"] = Repo(False, {"train.jsonl": b'{"question": "Why?"}\n'})
+    assert "answer column" in train_here(store, dataset_config(model, "org/unanswered")).status().failure.cause
     with pytest.raises(ConfigError, match="neither a file nor a Hub dataset"):
         store.create(dataset_config(model, "org/misspelt"))

@@ -48,6 +48,7 @@ def score(layer, text, answer=None, **options):
                 "": 0,
             },
         ),
+        ("exact_match", "Co\u0302te\u00a0d'Or", {}, {"Côte d'Or": 1}),
         ("exact_match", "007", {}, {"007": 1, "7": 0}),
         ("exact_match", "NA", {"ignore_case": False}, {"NA": 1, "na": 0}),
         ("exact_match", None, {}, {"anything": None}),

@@ -13,6 +13,7 @@ class Side:
     label: str
     weights: dict[str, float]
     scene: Scene | None = None
+    last_prompt: str = ""  # stays in view once the episode is over
     turns: list[tuple[Reply, Outcome]] = field(default_factory=list)
 
     @property
@@ -23,7 +24,7 @@ class Side:
         return self.scene is None or (acting and self.scene.prompt is not None)
 
     def enter(self, scene: Scene) -> None:
-        self.scene = scene
+        self.scene, self.last_prompt = scene, scene.prompt or self.last_prompt
         if scene.turn:
             self.turns.append(scene.turn)
 
@@ -51,7 +52,7 @@ class Side:
             tag("p", policy_label(self.label), css="muted"),
             tag("h3", f"{'Final return' if over else 'Return'} {returns[-1]:.2f} after {steps}"),
             tag("div", Html(self.scene.revealed_picture if reveal else self.scene.picture), css="picture"),
-            "" if self.scene.prompt is None else prompt_box(self.scene.prompt),
+            prompt_box(self.last_prompt),
             table(header, rows[::-1]) if rows else "",
             css="card",
         )

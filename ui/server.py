@@ -1,20 +1,21 @@
 """Serving the web app, with the engine thread and the inference process around it."""
 
 import os
-import secrets
 import signal
 import threading
 from pathlib import Path
 
 import gradio as gr
+from starlette.middleware import Middleware
 
+from engine.envs.dataset.tables import MAX_BYTES
 from engine.errors import InputError
 from engine.inference.client import Inference
 from engine.runs.engine_thread import EngineThread
 from engine.runs.store import RunStore
+from ui.access import LOOPBACK, OwnPagesOnly, new_login
 from ui.page import build_page
 
-LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 THEME = gr.themes.Default(
     primary_hue="indigo", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]
 ).set(body_text_color_subdued="#6b7280", body_text_color_subdued_dark="#a1a1aa", block_info_text_color="#6b7280")
@@ -29,7 +30,9 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
         _, url, _ = page.launch(
             server_name=host,
             server_port=port,
-            auth=None if host in LOOPBACK else _new_login(),
+            auth=None if host in LOOPBACK else new_login(),
+            app_kwargs={"middleware": [Middleware(OwnPagesOnly)] if host in LOOPBACK else []},
+            max_file_size=MAX_BYTES,
             inbrowser=open_browser,
             prevent_thread_lock=True,
             quiet=True,
@@ -50,13 +53,6 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
     engine.close()
     inference.close()
     page.close(verbose=False)
-
-
-def _new_login() -> tuple[str, str]:
-    """Whoever reaches the app can use this machine's disk and Hub token."""
-    password = secrets.token_urlsafe(12)
-    print(f"Sign in as owner with the password {password}", flush=True)
-    return "owner", password
 
 
 def _wait_for_a_signal() -> None:

@@ -4,6 +4,7 @@ import logging
 import re
 from functools import lru_cache
 from typing import Any
+from unicodedata import normalize
 
 from engine.envs.contract import Reply
 from engine.errors import InputError
@@ -23,7 +24,7 @@ class ExactMatch(BuiltIn):
         return float(self._plain(sample.reply.text) == expected != "")
 
     def _plain(self, text: str) -> str:
-        text = " ".join(final_answer(text).split())
+        text = " ".join(normalize("NFC", final_answer(text)).split())
         text = text.removesuffix(".") or text
         return text.casefold() if self.ignore_case else text
 

@@ -10,7 +10,7 @@ from engine.runs.run import Run
 
 MAX_POINTS = 600
 PLAIN_COLOUR = "#6366f1"
-LAYER_COLOURS = ("#8b8f98", "#c084fc", "#f97316", "#0ea5e9", "#22a06b", "#e11d74", "#ca9a04", "#14b8a6")
+LAYER_COLOURS = ("#22a06b", "#c084fc", "#f97316", "#0ea5e9", "#8b8f98", "#e11d74", "#ca9a04", "#14b8a6")
 PLAIN_CHARTS = {
     "entropy": "Entropy (nats a token)",
     "kl": "KL from the start",

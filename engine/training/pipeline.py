@@ -14,6 +14,7 @@ from engine.models.loading import load_base
 from engine.models.policy import Policy
 from engine.rollouts.model_actor import model_actor
 from engine.runs.files import atomically, rewind_log
+from engine.settling import check_gaps
 from engine.task import Task
 from engine.training.batches import BatchSource
 from engine.training.memory_plan import plan_memory
@@ -30,6 +31,7 @@ def train_run(reporter: Reporter) -> None:
 
 def _train(reporter: Reporter, task: Task) -> None:
     run, config = reporter.run, reporter.run.config
+    check_gaps(config, task.env)
     too_few = task.env.held_out_size(config.eval.split) in (0, 1)
     skipped = ["Too few rows are held out to evaluate on."] if too_few and config.eval.episodes else []
     reporter.record_notes([*task.notes, *skipped])

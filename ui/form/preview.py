@@ -44,7 +44,8 @@ class PreviewPanel:
         shown, form = Preview(), self.form
         yield {self.view: note("Reading…", "plain")}
         try:
-            for shown in self.context.inference.stream(PreviewRequest(form.read(values))):
+            config = form.read(values | {form.own_layers.declared: {}})  # the file may declare other layers now
+            for shown in self.context.inference.stream(PreviewRequest(config)):
                 waiting = "" if shown.prompt else note("Loading the model's tokenizer…", "plain")
                 yield self._column_choices(shown, values) | {self.view: join(_view(shown), waiting)}
             yield form.marked_with({}, values) | {form.own_layers.declared: shown.own_layers}

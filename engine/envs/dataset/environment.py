@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from random import Random
 from typing import Any
+from unicodedata import normalize
 
 from engine.envs.contract import (
     Environment,
@@ -76,14 +77,16 @@ class Dataset(Environment):
         return options.model_copy(update=chosen[0])
 
     def gaps(self) -> Mapping[str, str]:
-        if not Path(self.options.path or "").is_absolute():
+        if not self.examples and not Path(self.options.path or "").is_absolute():
             return {}  # a Hub dataset's columns are known only once it has loaded
-        columns, rows = next(self._sources(PREVIEW_ROWS))
-        examples = [columns.example(row) for row in rows]
+        examples = self.examples
+        if not examples:
+            columns, rows = next(self._sources(PREVIEW_ROWS))
+            examples = [columns.example(row) for row in rows]
         gaps = {}
-        if not columns.answer and not any(each.answer for each in examples):
-            gaps["answers"] = f"Choose an answer column from: {', '.join(columns.names)}"
-        if not columns.demonstration and not any(each.demonstration for each in examples):
+        if not self.options.answer_column and not any(each.answer for each in examples):
+            gaps["answers"] = f"Choose an answer column from: {', '.join(examples[0].row)}"
+        if not self.options.demonstration_column and not any(each.demonstration for each in examples):
             gaps["demonstrations"] = "Choose a demonstration column"
         return gaps
 
@@ -110,7 +113,7 @@ class Dataset(Environment):
                     continue
                 self.examples.append(example)
                 group = as_text(row.get(columns.group or "")).casefold()
-                keys.append(Keys(" ".join(prompt_text(example.prompt).casefold().split()), group))
+                keys.append(Keys(" ".join(normalize("NFC", prompt_text(example.prompt)).casefold().split()), group))
             sizes.append(len(self.examples))
         # Split first, so that models with other tokenizers hold out the same rows.
         splits = split_rows(keys, range(sizes[0], sizes[-1]), self.options.test_fraction, self.options.split_seed)
@@ -172,15 +175,10 @@ class Dataset(Environment):
     def episode_from_row(self, row: Mapping[str, Any]) -> Question:
         """The line's own columns fix the problem, so the dataset is never read, and a prompt is optional."""
         fields = {name: value for name, value in row.items() if name != "completion"}
-        optional = [
-            self.options.prompt_column or "prompt",
-            self.options.demonstration_column,
-            self.options.group_column,
-        ]
-        present = {name.casefold() for name in fields}
-        has_prompt = self.options.prompt_column is None and present & set(PROMPT_NAMES)
-        absent = [name for name in optional[bool(has_prompt) :] if name and name.casefold() not in present]
-        return Question(Columns(self.options, [*fields, *absent]).example(fields))
+        options = self.options.model_copy(update={"demonstration_column": None, "group_column": None})
+        prompt = options.prompt_column or PROMPT_NAMES[-1]  # the last guess, so that any other wins
+        names = [*fields] if prompt.casefold() in map(str.casefold, fields) else [*fields, prompt]
+        return Question(Columns(options, names).example(fields))
 
     def scripted_policies(self) -> Mapping[str, ScriptedPolicy]:
         answers = [self.examples[row].answer for row in self.splits["train"] if self.examples[row].answer]

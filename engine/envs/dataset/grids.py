@@ -32,13 +32,14 @@ def read_workbook(path: Path, known: Collection[str], sheet: str | None) -> Iter
         sheets = {each.title: each for each in book.worksheets if sheet or each.sheet_state == "visible"}
         for each in sheets.values():
             each.reset_dimensions()  # some programs write a wrong size, which would cut rows off
-        filled = {name: each for name, each in sheets.items() if _sample(_sheet_lines(each))}
-        if sheet is None and len(filled) > 1:
-            raise InputError(f"has several sheets. Set env.sheet to one of: {', '.join(filled)}")
-        if sheet is not None and sheet not in filled:
-            raise InputError(f"has no sheet {sheet!r} with rows. It has: {', '.join(filled)}")
-        if filled:
-            yield from _records(_sheet_lines(filled[sheet or next(iter(filled))]), known)
+        samples = {name: sample for name, each in sheets.items() if (sample := _sample(_sheet_lines(each)))}
+        # A sheet of notes beside the table has no known column.
+        tables = [name for name, lines in samples.items() if _known_names(lines[_header_place(lines, known)][1], known)]
+        candidates = [sheet] if sheet else tables or list(samples)
+        if len(candidates) > 1 or (sheet and sheet not in samples):
+            raise InputError(f"needs env.sheet set to one of its sheets: {', '.join(samples)}")
+        if candidates:
+            yield from _records(_sheet_lines(sheets[candidates[0]]), known)
 
 
 def _lines(path: Path, separator: str, strict: bool) -> Iterator[Line]:
@@ -123,5 +124,5 @@ def _records(lines: Iterator[Line], known: Collection[str]) -> Iterator[dict[str
                 "Put a value that holds the separator in quotes, and give every column a name."
             )
         cells = [cell.strip() for cell in cells]
-        if any(cells) and cells != header:
+        if any(cells) and cells != header and cells != ["```"]:  # a code fence, if it was pasted from a chat
             yield {name: cell for name, cell in zip(header, chain(cells, [""] * width), strict=False) if name}
