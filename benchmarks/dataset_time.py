@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import xlsxwriter
 
 from benchmarks.workload import WORDS
 from engine.config import RunConfig
@@ -19,12 +20,22 @@ from engine.seeds import seeded
 from engine.task import Task
 
 SMALL, LARGE = 1_000, 100_000
+
+
+def write_like_excel(rows: pd.DataFrame, path: Path) -> None:
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([rows.columns, *rows.values]):
+            sheet.write_row(number, 0, row)
+
+
 WRITERS: dict[str, Callable[[pd.DataFrame, Path], Any]] = {
     "csv": lambda rows, path: rows.to_csv(path, index=False),
     "jsonl": lambda rows, path: rows.to_json(path, orient="records", lines=True),
     "json": lambda rows, path: rows.to_json(path, orient="records"),
     "parquet": lambda rows, path: rows.to_parquet(path),
-    "xlsx": lambda rows, path: rows.to_excel(path, index=False),
+    "xlsx": write_like_excel,
+    "by-column.xlsx": lambda rows, path: rows.to_excel(path, index=False, engine="xlsxwriter"),
 }
 
 
@@ -57,10 +68,10 @@ def measure(folder: Path, suffix: str) -> str:
 def main() -> None:
     titles = ("preview small", "preview large", "bare read", "Start", "worker's load")
     print(f"Seconds, with the tokenizer loaded. Small is {SMALL:,} rows; the rest is for {LARGE:,}.")
-    print(" " * 8 + "".join(f"{title:>14}" for title in titles))
+    print(" " * 15 + "".join(f"{title:>14}" for title in titles))
     with tempfile.TemporaryDirectory() as folder:
         for suffix in WRITERS:
-            print(f"{suffix:8}{measure(Path(folder), suffix)}", flush=True)
+            print(f"{suffix:15}{measure(Path(folder), suffix)}", flush=True)
 
 
 if __name__ == "__main__":

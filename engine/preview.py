@@ -14,7 +14,7 @@ from engine.task import Task
 class Preview(BaseModel, frozen=True):
     table: list[list[str]] = []  # a header and the first rows, if the task has rows
     options: dict[str, Any] = {}  # with the guesses filled in
-    own_layers: dict[str, float] = {}  # declared in the person's code, with their default weights
+    own_layers: dict[str, float] = {}  # from the person's code or options, with their default weights
     notes: list[str] = []
     prompt: str | None = None  # exactly as the model gets it
     prompt_tokens: int = 0
@@ -27,8 +27,8 @@ def preview(config: RunConfig) -> Iterator[Preview]:
         env = task.env
         found: dict[str, Any] = {"table": env.table()}
         yield Preview(**found)
-        unforeseen = env.layers if env.declared_layers(config.env) is None else {}
-        found["own_layers"] = {name: layer.weight for name, layer in unforeseen.items()}
+        standing = env.standing_layers()
+        found["own_layers"] = {name: layer.weight for name, layer in env.layers.items() if name not in standing}
         found["options"] = env.settled_options().model_dump()
         yield Preview(**found)
         task.prepare(quick=True)

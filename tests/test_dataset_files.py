@@ -8,6 +8,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl import Workbook
@@ -110,6 +111,15 @@ def test_xlsx_cells_read_as_the_spreadsheet_shows_them(tmp_path):
         book["Sheet0"].cell(row, 2).number_format = number_format
     book.save(tmp_path / "data.xlsx")
     assert [row["answer"] for row in read(tmp_path / "data.xlsx")] == [text for *_, text in shown]
+
+
+def test_a_workbook_with_shared_strings_as_excel_writes_it(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "data.xlsx") as book:
+        sheet = book.add_worksheet()
+        for number, row in enumerate([HEADER, *ROWS, *reversed(ROWS)]):
+            sheet.write_row(number, 0, [cell.replace("\n", "\r\n") for cell in row])
+        sheet.write_rich_string(1, 0, "Bond, ", book.add_format({"bold": True}), "James", "?")
+    assert read(tmp_path / "data.xlsx") == EXPECTED + EXPECTED[::-1]
 
 
 def test_a_workbook_with_two_tables_asks_which(tmp_path):

@@ -62,6 +62,11 @@ def previewed(model, path, **changes):
             {"env__prompt_template": 'Add {A} to {b} as {"sum": 0}'},
             '<s>user\nAdd {b} to 2 as {"sum": 0}<|end|>assistant\n',
         ),
+        (
+            {"q": "1", "answer": "2"},
+            {"env__prompt_template": "{q} {{answer}}"},
+            "<s>user\n1 {answer}<|end|>assistant\n",
+        ),
         ({"prompt": "Once upon"}, {"env__raw_prompt": True}, "<s>Once upon"),
         ({"messages": '[{"role": "user", "content": "Why?"}]'}, {}, "<s>user\nWhy?<|end|>assistant\n"),
         (
@@ -94,6 +99,12 @@ def test_a_preview_reads_only_the_first_rows(model, tmp_path):
         ("frage,antwort", {}, "env.prompt_column", "frage, antwort"),
         ("question,answer", {"env__answer_column": "anwser"}, "env.answer_column", "Did you mean answer?"),
         ("question,answer", {"env__prompt_template": "{qestion}"}, "env.prompt_template", "Did you mean question?"),
+        (
+            "question,answer",
+            {"env__prompt_template": "{question} \\boxed{answer}"},
+            "env.prompt_template",
+            "{{answer}}",
+        ),
         ("question,notes", {}, "rewards.exact_match", "Choose an answer column"),
         ("question,answer", {"warm_start__steps": 5}, "warm_start.steps", "demonstration column"),
         ("question,answer", {"env__test_path": "missing.csv"}, "env.test_path", "missing.csv"),

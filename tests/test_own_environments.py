@@ -131,7 +131,12 @@ def test_a_server_with_one_connection_and_a_folder_give_the_same_episodes_as_a_r
 
 
 def test_a_server_that_ignores_seeds_is_caught_trained_on_and_compared_unpaired(model, url, store):
-    run = train_here(store, openenv_config(model, env__url=f"{url}/seedless", eval__episodes=3))
+    run = train_here(
+        store,
+        openenv_config(
+            model, env__url=f"{url}/seedless", eval__episodes=3, warm_start__steps=1, warm_start__batch_size=2
+        ),
+    )
     assert run.status().state == "finished" and "ignores seeds" in " ".join(run.status().notes)
     assert len(newest_rollouts(run)["groups"][0]["rollouts"][0]["replies"]) == 3
     evaluation = stored_evaluation(run)

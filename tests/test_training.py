@@ -223,6 +223,8 @@ def test_a_run_takes_its_model_and_adapter_from_the_hub_and_shows_the_download(r
     run = train_here(store, tiny_config("org/base", adapter="org/lora", train__max_steps=1), Listening)
     assert run.status().state == "finished"
     torch.testing.assert_close(weights(run.start_adapter), weights(finished_run.final_adapter), atol=0, rtol=0)
+    phases = [phase for phase, _ in reports]
+    assert "downloading" not in phases[phases.index("loading") :]
     assert max(done for phase, done in reports if phase == "downloading") > 100_000
 
 

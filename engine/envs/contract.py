@@ -196,6 +196,11 @@ class Environment(ABC):
         """Without reading data or running a person's code; None if that cannot be done."""
         return cls(options).layers
 
+    @classmethod
+    def standing_layers(cls) -> Mapping[str, Layer]:
+        """Those that it has before any option is set, which the form lists from the start."""
+        return cls.declared_layers(cls.Options.model_construct(name="")) or {}
+
     def settled_options(self) -> Any:
         """The options after a quick check of what they point at, with guesses filled in."""
         return self.options

@@ -15,14 +15,17 @@ def download_model(name: str, on_bytes: Callable[[int, int], None]) -> None:
     if Path(name).is_absolute():
         return
 
+    fetching = True  # a bar draws itself once more when it is collected, by then in another phase
+
     class Progress(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             kwargs["disable"] = False
             super().__init__(*args, **kwargs)
 
         def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-            if self.unit == "B" and self.total:
+            if fetching and self.unit == "B" and self.total:
                 on_bytes(int(self.n), int(self.total))
             return True
 
     snapshot_download(name, allow_patterns=FILES, ignore_patterns=["*/*"], tqdm_class=Progress)
+    fetching = False

@@ -29,7 +29,7 @@ class OwnLayers:
         with gr.Row():
             self.slots = [gr.Number(1.0, visible=False, interactive=True, min_width=200) for _ in range(SLOTS)]
         self.names = gr.State([])  # of the layers in the slots
-        self.declared = gr.State({})  # by a Python environment, with their default weights
+        self.declared = gr.State({})  # by the task, as its preview found, with their default weights
         self.inputs = {self.editor, self.file, self.names, self.declared, *self.slots}
 
         upload.upload(lambda path: path, upload, self.file, **quiet)

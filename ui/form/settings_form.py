@@ -46,7 +46,7 @@ class SettingsForm:
         self.fields.append(Field("env.name", self.env_choice, help_text, (fold,)))
         for name, kind in ENVIRONMENTS.items():
             values = self.initial if name == chosen else {}
-            layers = kind.declared_layers(kind.Options.model_construct(name=name)) or {}
+            layers = kind.standing_layers()
             weights = {
                 f"rewards.{key}": weight_spec(key, each.weight, each.description) for key, each in layers.items()
             }

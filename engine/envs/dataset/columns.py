@@ -14,7 +14,7 @@ from engine.settings import suggest
 # The likeliest first.
 PROMPT_NAMES = ("prompt", "messages", "question", "problem", "instruction", "query", "input", "text")
 ANSWER_NAMES = ("answer", "ground_truth", "target", "label", "solution", "expected", "output", "response")
-PLACEHOLDER = re.compile(r"\{([^\W\d][\w -]*)\}")
+PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w -]*\})\}|\{([^\W\d][\w -]*)\}")  # {{kept as text}} or {column}
 
 
 class Example(NamedTuple):
@@ -27,8 +27,12 @@ class Example(NamedTuple):
 
 def known_names(options: DatasetOptions) -> set[str]:
     given = [options.prompt_column, options.answer_column, options.demonstration_column, options.group_column]
-    given += PLACEHOLDER.findall(options.prompt_template or "")
+    given += _placeholders(options)
     return {*PROMPT_NAMES, *ANSWER_NAMES, *(_plain(name) for name in given if name)}
+
+
+def _placeholders(options: DatasetOptions) -> list[str]:
+    return [name for _, name in PLACEHOLDER.findall(options.prompt_template or "") if name]
 
 
 def _plain(name: str) -> str:
@@ -42,14 +46,18 @@ class Columns:
         self.options = options
         self.names = list(names)
         self._by_plain = {_plain(name): name for name in self.names}
-        for name in PLACEHOLDER.findall(options.prompt_template or ""):
-            self._find("prompt_template", name)
+        self._in_template = {name: self._find("prompt_template", name) for name in _placeholders(options)}
+        if options.prompt_template and not self._in_template:
+            raise ConfigError({"env.prompt_template": "names no {column}, so every prompt would be the same"})
         self.prompt = None if options.prompt_template else self._choose("prompt_column", PROMPT_NAMES)
         if self.prompt is None and not options.prompt_template:
             raise ConfigError({"env.prompt_column": f"cannot be guessed. Choose from: {', '.join(self.names)}."})
         self.answer = self._choose(
             "answer_column", [name for name in ANSWER_NAMES if name != _plain(self.prompt or "")]
         )
+        if self.answer in self._in_template.values():  # as in \boxed{answer}
+            problem = f"would show the model the answer. To keep the braces as text, write {{{{{self.answer}}}}}."
+            raise ConfigError({"env.prompt_template": problem})
         self.demonstration = self._choose("demonstration_column", ["demonstration"])
         self.group = self._choose("group_column", [])
 
@@ -67,7 +75,7 @@ class Columns:
         messages = _as_messages(content)
         was_text = messages is None
         if messages is None:
-            messages = [{"role": "user", "content": as_text(content)}]
+            messages = [{"role": "user", "content": "" if content == [] else as_text(content)}]
         elif messages[-1]["role"] == "assistant":  # a finished conversation: its last turn is not for the model to see
             *messages, last = messages
             reply = as_text(last.get("tool_calls") or last.get("content")) or None
@@ -85,11 +93,9 @@ class Columns:
 
     def _filled_template(self, row: Mapping[str, Any]) -> str:
         """Empty if every cell that it names is."""
-        template = self.options.prompt_template or ""
-        cells = {name: as_text(row.get(self._by_plain[_plain(name)])) for name in PLACEHOLDER.findall(template)}
-        if not cells:
-            raise ConfigError({"env.prompt_template": "names no {column}, so every prompt would be the same"})
-        return PLACEHOLDER.sub(lambda match: cells[match[1]], template) if any(cells.values()) else ""
+        cells = {name: as_text(row.get(column)) for name, column in self._in_template.items()}
+        filled = PLACEHOLDER.sub(lambda match: match[1] or cells[match[2]], self.options.prompt_template or "")
+        return filled if any(cells.values()) else ""
 
     def _choose(self, option: str, guesses: Iterable[str]) -> str | None:
         if given := getattr(self.options, option):
@@ -106,7 +112,7 @@ class Columns:
 
 def as_text(value: Any) -> str:
     if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str) if value or value is False else ""
+        return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None or value != value else str(value).strip()  # NaN is how pandas writes an empty cell
 
 

@@ -1,13 +1,10 @@
-"""CSV, TSV and xlsx, as spreadsheets save them: finding the separator and the header, and keeping cells as typed."""
+"""CSV, TSV and xlsx, as spreadsheets save them: finding the separator, the sheet and the header."""
 
 import csv
-import datetime
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 from engine.errors import InputError
 
@@ -25,21 +22,18 @@ def read_delimited(path: Path, known: Collection[str]) -> Iterator[dict[str, str
 
 
 def read_workbook(path: Path, known: Collection[str], sheet: str | None) -> Iterator[dict[str, str]]:
-    from openpyxl import load_workbook
+    from engine.envs.dataset.workbook import open_sheets, sheet_lines  # openpyxl is slow to import
 
     with path.open("rb") as file:
-        book = load_workbook(file, read_only=True, data_only=True)
-        sheets = {each.title: each for each in book.worksheets if sheet or each.sheet_state == "visible"}
-        for each in sheets.values():
-            each.reset_dimensions()  # some programs write a wrong size, which would cut rows off
-        samples = {name: sample for name, each in sheets.items() if (sample := _sample(_sheet_lines(each)))}
+        sheets = {each.title: each for each in open_sheets(file) if sheet or each.sheet_state == "visible"}
+        samples = {name: sample for name, each in sheets.items() if (sample := _sample(sheet_lines(each)))}
         # A sheet of notes beside the table has no known column.
         tables = [name for name, lines in samples.items() if _known_names(lines[_header_place(lines, known)][1], known)]
         candidates = [sheet] if sheet else tables or list(samples)
         if len(candidates) > 1 or (sheet and sheet not in samples):
             raise InputError(f"needs env.sheet set to one of its sheets: {', '.join(samples)}")
         if candidates:
-            yield from _records(_sheet_lines(sheets[candidates[0]]), known)
+            yield from _records(sheet_lines(sheets[candidates[0]]), known)
 
 
 def _lines(path: Path, separator: str, strict: bool) -> Iterator[Line]:
@@ -55,26 +49,6 @@ def _lines(path: Path, separator: str, strict: bool) -> Iterator[Line]:
                 f"line {start}: a quotation mark is unclosed or has text after it ({error}). "
                 'Put the whole cell in quotes, and write a quote inside it as "".'
             ) from None
-
-
-def _sheet_lines(sheet: Any) -> Iterator[Line]:
-    for number, cells in enumerate(sheet.iter_rows(), start=1):
-        yield number, [_as_shown(cell.value, cell.number_format or "") for cell in cells]
-
-
-def _as_shown(value: Any, number_format: str) -> str:
-    if value is None or isinstance(value, bool):
-        return "" if value is None else str(value).upper()
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        return str(value)
-    shape = re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", number_format)
-    if shape is None:
-        return f"{value:.15g}" if isinstance(value, float) else str(value)
-    thousands, digits, decimals, percent = shape.groups("")
-    width = len(digits) + (len(decimals) + 1 if decimals else 0)
-    return format(value, f"0{width}{',' if thousands else ''}.{len(decimals)}{percent or 'f'}")
 
 
 def _sample(lines: Iterable[Line]) -> list[Line]:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from pydantic import ValidationInfo, field_validator
 
 from engine.envs.contract import EnvOptions
@@ -43,6 +45,10 @@ class DatasetOptions(EnvOptions):
     split: str = setting("train", "Hub split", "The split to train on.", advanced=True)
     test_split: str | None = setting(None, "Hub held-out split", "Empty holds out part of the data.", advanced=True)
     revision: str | None = setting(None, "Hub revision", "Empty fixes the newest when a run starts.", advanced=True)
+
+    @property
+    def on_hub(self) -> bool:
+        return bool(self.path) and not Path(str(self.path)).is_absolute()
 
     @field_validator("raw_prompt")
     @classmethod

@@ -37,7 +37,7 @@ def read_file(path: Path, known: Collection[str], sheet: str | None = None) -> I
         raise InputError(f"{path.name} {error}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path.name} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
-    except (OSError, ValueError, KeyError, BadZipFile) as error:
+    except (OSError, ValueError, LookupError, SyntaxError, BadZipFile) as error:
         raise InputError(f"{path.name} cannot be read as {suffix[1:]}: {error}") from None
 
 

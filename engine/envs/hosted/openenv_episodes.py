@@ -13,6 +13,7 @@ from engine.envs.hosted.openenv_sessions import Folder, Rejected, Seen, Server, 
 from engine.errors import InputError
 from engine.rewards.extraction import extract_json
 from engine.rewards.structured import plain_calls
+from engine.seeds import seeded
 
 
 class OpenEnvWorld(Environment):
@@ -42,10 +43,14 @@ class OpenEnvWorld(Environment):
         return self.options.layers()
 
     def reset(self, seed: int) -> Episode:
-        return _Chat(self, self.source.open(seed))
+        return _Chat(self, seed)
 
     def scripted_policies(self) -> Mapping[str, ScriptedPolicy]:
         return {"random": self._random_action}
+
+    def demonstration(self, episode: "_Chat") -> str:
+        """OpenEnv offers none. A random action teaches the form, without which a small model gets no signal."""
+        return self._random_action(episode, seeded(episode.seed, episode.turns))
 
     def _random_action(self, episode: Episode, rng: Random) -> str:
         if not self.tools:
@@ -58,12 +63,13 @@ class OpenEnvWorld(Environment):
 class _Chat(Episode):
     done = False
 
-    def __init__(self, world: OpenEnvWorld, session: Session) -> None:
-        self.world, self.session, self.turns = world, session, 0
-        self.done = session.first.done
+    def __init__(self, world: OpenEnvWorld, seed: int) -> None:
+        self.world, self.seed, self.turns = world, seed, 0
+        self.session = world.source.open(seed)
+        self.done = self.session.first.done
         self.messages: list[Message] = [
             {"role": "system", "content": f"{world.options.instructions}\n\n{world.reply_hint}".strip()},
-            {"role": "user", "content": self._shown(session.first)},
+            {"role": "user", "content": self._shown(self.session.first)},
         ]
 
     def observe(self) -> Prompt:

@@ -124,10 +124,8 @@ class Folder:
     def __init__(self, options: OpenEnvOptions) -> None:
         self.kind = _find_class(Path(str(options.path)), options.entry)
         declared = [argument for base in getattr(self.kind, "__orig_bases__", ()) for argument in get_args(base)]
-        candidates = [get_type_hints(self.kind.step).get("action"), *declared]
-        self.action: Any = next(
-            (each for each in candidates if inspect.isclass(each) and issubclass(each, Action)), Action
-        )
+        candidates: list[Any] = [get_type_hints(self.kind.step).get("action"), *declared]
+        self.action: Any = next((each for each in candidates if Action in getattr(each, "__mro__", ())), Action)
         self.action_schema: dict[str, Any] = self.action.model_json_schema()
         self.loop = asyncio.new_event_loop()
 
