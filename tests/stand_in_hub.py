@@ -94,6 +94,9 @@ class Handler(BaseHTTPRequestHandler):
             ]
         )
 
+    def no_folder(self, repo):
+        self.answer({"error": "Entry not found"}, 404, {"X-Error-Code": "EntryNotFound"})
+
     def download(self, repo, name):
         headers = {"X-Repo-Commit": repo.sha}
         if name not in repo.files:
@@ -133,6 +136,7 @@ ROUTES = {
     "/api/validate-yaml": Handler.validate_card,
     rf"/api/(?:models|datasets)/{REPO}(?:/revision/\w+)?": Handler.info,
     rf"/api/(?:models|datasets)/{REPO}/tree/\w+/?": Handler.tree,
+    rf"/api/datasets/{REPO}/tree/\w+/.+": Handler.no_folder,
     rf"/api/datasets/{REPO}/paths-info/\w+": Handler.paths_info,
     rf"/api/models/{REPO}/preupload/main": Handler.preupload,
     rf"/api/models/{REPO}/commit/main": Handler.commit,
