@@ -66,7 +66,13 @@ def build(context: Context, tab: gr.Tab) -> None:
         return act
 
     timer.tick(refresh, [context.selected, drawn], outputs, **context.QUIET)
-    gr.on([tab.select, context.selected.change], lambda run_id: refresh(run_id, None), context.selected, outputs,
-          trigger_mode="always_last", **context.QUIET)  # fmt: skip
+    gr.on(
+        [tab.select, context.selected.change],
+        lambda run_id: refresh(run_id, None),
+        context.selected,
+        outputs,
+        trigger_mode="always_last",
+        **context.QUIET,
+    )
     stop.click(acting(Run.stop), context.selected, outputs, **context.QUIET)
     resume.click(acting(Run.resume), context.selected, outputs, **context.QUIET)

@@ -49,8 +49,10 @@ def _traits(state: State, belief: Digits | None, reveal: bool) -> str:
 
 
 def _calendar(state: State) -> str:
-    parts = [f'<text x="{68 * day + 33}" y="150" text-anchor="middle" opacity=".7">{name[:3]}</text>'
-             for day, name in enumerate(DAYS)]  # fmt: skip
+    parts = [
+        f'<text x="{68 * day + 33}" y="150" text-anchor="middle" opacity=".7">{name[:3]}</text>'
+        for day, name in enumerate(DAYS)
+    ]
     for step in range(WEEK):
         day, slot = divmod(step, len(SLOTS))
         x, y = 68 * day + 1, 156 + 23 * slot

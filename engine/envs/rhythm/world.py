@@ -107,8 +107,13 @@ def trait_loads(action: str, slot: int) -> tuple[float, float, float]:
 
 def wellbeing(meters: Meters, profile: Profile) -> float:
     """0-1. Shortfalls are squared, so the neediest meter is the one most worth filling."""
-    weights = (1.0, 0.8 + 0.4 * profile.morning, 0.6 + 0.8 * profile.drive, 1.3 - 0.6 * profile.drive,
-               0.6 + 0.8 * profile.sociability)  # fmt: skip
+    weights = (
+        1.0,
+        0.8 + 0.4 * profile.morning,
+        0.6 + 0.8 * profile.drive,
+        1.3 - 0.6 * profile.drive,
+        0.6 + 0.8 * profile.sociability,
+    )
     return 1 - sum(weight * (1 - meter) ** 2 for weight, meter in zip(weights, meters, strict=True)) / sum(weights)
 
 
