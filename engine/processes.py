@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 CHILD_ENVIRONMENT = {
     # By default glibc hands each large tensor's pages back to the system, and faults them in again.
@@ -35,3 +38,10 @@ def start_module(module: str, *arguments: str, **streams: Any) -> subprocess.Pop
 def wait_for_parent_to_leave() -> None:
     while os.read(sys.stdin.fileno(), 1024):
         pass
+
+
+def kill_descendants(pid: int) -> None:
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):  # one that has just ended must not spare the rest
+                child.kill()

@@ -16,10 +16,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
-import psutil
-
 from engine.errors import InputError, Stopped
-from engine.processes import start_module
+from engine.processes import kill_descendants, start_module
 
 START_SECONDS = 120
 GRACE_SECONDS = 2
@@ -115,9 +113,7 @@ def _read_all(stream: IO[bytes], messages: "queue.SimpleQueue[Any]") -> None:
 
 def _kill_tree(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
-        with suppress(psutil.Error):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
+        kill_descendants(process.pid)
         process.kill()
     process.wait()
     with suppress(BrokenPipeError):
@@ -130,6 +126,7 @@ def _serve() -> None:
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    sys.dont_write_bytecode = True  # no __pycache__ in a person's folder, or in a run's copy of it
     calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:

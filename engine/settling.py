@@ -19,7 +19,7 @@ def settle(config: RunConfig) -> RunConfig:
     check_sources(config)
     with closing(make_environment(config.env)) as env:
         options = env.settled_options()
-        config = config.model_copy(update={"env": options}).with_layers(env.declared_layers(options) or env.layers)
+        config = config.model_copy(update={"env": options}).with_layers(env.layers)
         check_layers(config)
         check_gaps(config, env)
     return config

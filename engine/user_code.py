@@ -39,7 +39,6 @@ def with_local_imports(file: Path) -> list[Path]:
 
 def import_file(file: Path) -> ModuleType:
     """Runs the file, so it is for a sandbox only."""
-    sys.dont_write_bytecode = True
     sys.path.insert(0, str(file.parent))
     spec = importlib.util.spec_from_file_location(f"user_{file.stem}", file)
     if spec is None or spec.loader is None:

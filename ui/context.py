@@ -18,7 +18,6 @@ from engine.runs.store import RunStore
 class Context:
     store: RunStore
     inference: Inference
-    page: gr.Blocks
     tabs: gr.Tabs
     selected: gr.Dropdown  # the run's id, which every tab follows
     open_tab: gr.State  # the label of the last one clicked

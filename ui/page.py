@@ -21,7 +21,7 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
             selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
         open_tab = gr.State()  # outside the Tabs, which would count it as a tab
         with gr.Tabs() as tabs:
-            context = Context(store, inference, page, tabs, selected, open_tab)
+            context = Context(store, inference, tabs, selected, open_tab)
             for label, module in TABS.items():
                 with gr.Tab(label, id=label) as tab:
                     module.build(context, tab)
@@ -30,9 +30,8 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
         def open_page() -> tuple[Any, Any]:
             choices, queue = run_choices(store), store.queue()
             shown = queue[0].id if queue else next(iter(choices), None)
-            return gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)"), gr.update(
-                selected="Monitor"
-            ) if queue else gr.skip()
+            runs = gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)")
+            return runs, gr.update(selected="Monitor") if queue else gr.skip()
 
         page.load(open_page, outputs=[selected, tabs], **context.QUIET)
         # Runs also come from the command line and other browsers.

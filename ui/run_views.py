@@ -31,12 +31,11 @@ def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
     elif running and run.stop_requested:
         headline += " · stopping after this step"
     elif status.state == "finished":
-        headline = f"{max(run.checkpoints(), default=0):,} GRPO steps. Try it in Chat and Play, or publish it."
+        headline = f"{run.saved_step():,} GRPO steps. Try it in Chat and Play, or publish it."
     parts = [tag("p", tag("span", status.state, css=f"state {status.state}"), tag("strong", headline))]
     if running:
-        share = progress.done / progress.total if progress.total else 0
         parts += [
-            tag("div", tag("div", style=f"width:{share:.1%}"), css="bar"),
+            tag("div", tag("div", style=f"width:{progress.share:.1%}"), css="bar"),
             tag("p", " · ".join(pace(progress))),
         ]
     no_kl = [] if run.config.train.beta else ["no KL curve, as β is 0"]

@@ -35,7 +35,7 @@ def watch(run: Run) -> Status:
             progress, now = status.progress, time.monotonic()
             if sys.stderr.isatty() or progress.phase != phase or now - drawn > LOG_SECONDS:
                 drawn, phase = now, progress.phase
-                bar.n = min(1, progress.done / progress.total) if progress.total else 0
+                bar.n = progress.share
                 running = ", ".join([phase_and_count(progress), *pace(progress)])
                 bar.set_description_str("Queued" if status.state == "queued" else running)
             time.sleep(POLL_SECONDS)

@@ -85,5 +85,5 @@ def result_file(run: Run, config: RunConfig, step: int) -> Path:
 
 def stored_evaluation(run: Run, config: RunConfig | None = None) -> Evaluation | None:
     """Of the latest checkpoint, with these settings or else the run's own."""
-    path = result_file(run, config or run.config, max(run.checkpoints(), default=0))
+    path = result_file(run, config or run.config, run.saved_step())
     return Evaluation.model_validate_json(path.read_bytes()) if path.exists() else None

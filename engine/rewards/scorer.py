@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from engine.config import RunConfig
@@ -39,7 +40,7 @@ class Scorer:
         shared = Sandbox("the built-in layers", _BuiltIns, self.built_in)
         self.sandboxes = {name: sandboxes[file] if file else shared for name, file in files.items()}
 
-    @property
+    @cached_property
     def needs_tokens(self) -> bool:
         counts_them = any(isinstance(layer, Length) and layer.unit == "tokens" for layer in self.built_in.values())
         return counts_them or any(b"completion_ids" in Path(file).read_bytes() for file in self.files)

@@ -74,6 +74,10 @@ class Run:
         folders = self.checkpoint_folder(stage).glob("[0-9]*")
         return dict(sorted((int(folder.name), folder) for folder in folders))
 
+    def saved_step(self) -> int:
+        """Of the latest GRPO checkpoint, or 0 before the first."""
+        return max(self.checkpoints(), default=0)
+
     def latest_checkpoint(self) -> tuple[int, Path]:
         checkpoints = self.checkpoints()
         if not checkpoints:

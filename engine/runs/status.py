@@ -35,6 +35,10 @@ class Progress(BaseModel):
     memory_bytes: int | None = None
     gpu_memory_bytes: int | None = None
 
+    @property
+    def share(self) -> float:
+        return min(1, self.done / self.total) if self.total else 0
+
 
 class Status(BaseModel):
     state: State = "queued"

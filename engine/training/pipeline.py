@@ -72,7 +72,7 @@ def _run_grpo(reporter: Reporter, task: Task, base: Policy) -> None:
     plan = plan_memory(policy, task.env, config, config.train.prompts_per_step, sampling.num_generations)
     checkpointing = ", gradient checkpointing" if plan.gradient_checkpointing else ""
     reporter.record_setup({"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"})
-    rewind_log(run.rollouts_log, max(run.checkpoints(), default=0))
+    rewind_log(run.rollouts_log, run.saved_step())
     source = BatchSource(run, task, model_actor(policy, Decoding.of(sampling)))
     run_stage(GrpoTrainer(run, policy, source, plan), "grpo", reporter)
     _keep(policy, run.final_adapter)

@@ -5,16 +5,13 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-
-import psutil
 
 from engine.errors import Stopped
 from engine.failures import explain
 from engine.models.download import download_model
-from engine.processes import wait_for_parent_to_leave
+from engine.processes import kill_descendants, wait_for_parent_to_leave
 from engine.runs.run import Run
 from engine.runs.status import Failure, Progress, State
 from engine.sandbox import abandon_slow_calls
@@ -70,9 +67,7 @@ def _stop_when_nothing_needs_saving(reporter: Reporter) -> None:
     while reporter.phase in PHASES_THAT_SAVE:
         time.sleep(0.2)
     _end_stopped(reporter.run)
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+    kill_descendants(os.getpid())
     os._exit(0)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 
 from engine.errors import ConfigError, InputError, blaming
+from engine.rewards.registry import split_key
 from engine.runs.files import write_text
 from engine.user_code import reward_functions
 
@@ -49,7 +50,7 @@ class OwnLayers:
                     raise InputError(f"{file.name} has no function that takes an argument called completions")
                 weights |= {f"{file}:{name}": given.get(name, 1.0) for name in functions}
         if blank := [key for key, weight in weights.items() if weight is None]:
-            raise ConfigError({f"rewards.{blank[0].rpartition(':')[2]}": "needs a weight"})
+            raise ConfigError({f"rewards.{split_key(blank[0])[1]}": "needs a weight"})
         return {f"rewards.{key}": weight for key, weight in weights.items()}
 
     def _given(self, values: Mapping[Any, Any]) -> dict[str, float | None]:

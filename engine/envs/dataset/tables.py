@@ -94,12 +94,14 @@ def _read_json(path: Path) -> Iterator[Row]:
     for place, row in _json_lines(path) if is_lines else _json_values(path, "item" if opening[:1] == "[" else ""):
         if not isinstance(row, dict):
             raise InputError(f"{place}: a row must be a JSON object, with a key for each column")
-        nested = [value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        # {"data": [rows]} wraps a table; {"messages": [...]} is a row.
-        if place == "document 1" and len(nested) == 1 and not {"role", "name", "type"} & nested[0][0].keys():
-            yield from nested[0]
-        else:
-            yield row
+        wrapped = _wrapped_table(row) if place == "document 1" else None
+        yield from wrapped or [row]
+
+
+def _wrapped_table(document: Row) -> list[Row] | None:
+    """{"data": [rows]} wraps a table; {"messages": [...]} is a row."""
+    nested = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    return nested[0] if len(nested) == 1 and not {"role", "name", "type"} & nested[0][0].keys() else None
 
 
 def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:

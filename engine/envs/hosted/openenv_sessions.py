@@ -174,7 +174,6 @@ def _find_class(folder: Path, entry: str | None) -> Any:
         entry = entries[0]
     file, _, name = entry.rpartition(":")
     # OpenEnv's template imports its models either relatively or from the folder's top.
-    sys.dont_write_bytecode = True
     sys.path[:0] = [str(folder)]
     sys.path.append(str(folder.parent))
     module = ".".join(Path(file).with_suffix("").parts)
