@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint benchmark
+.PHONY: run test test-gpu lint benchmark
 
 run: .venv/installed
 	$(BIN)/grpo-lab serve --open
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-gpu: .venv/installed-dev
+	TEST_DEVICE=cuda $(BIN)/pytest tests/test_fast_path.py tests/test_trainer_against_trl.py tests/test_training.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -23,6 +26,6 @@ benchmark: .venv/installed
 	$(BIN)/pip install -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed requirements-dev.txt requirements-openenv.txt
+.venv/installed-dev: .venv/installed requirements-dev.txt requirements-openenv.txt requirements-trackers.txt
 	$(BIN)/pip install -e '.[dev]'
 	touch $@

@@ -48,7 +48,7 @@ def save_model_that_never_stops(name: str, folder: str) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForCausalLM.from_pretrained(name)
-    logits = model(**tokenizer(WORDS, return_tensors="pt")).logits[0]
+    logits = model(**tokenizer(WORDS, return_tensors="pt")).logits[0, :, : len(tokenizer)]
     unlikely = int(logits.log_softmax(dim=1).max(dim=0).values.argmin())
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(unlikely)
     model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id

@@ -10,9 +10,13 @@ from engine.envs.contract import EnvOptions, Layer
 from engine.envs.registry import ENVIRONMENTS
 from engine.errors import ConfigError
 from engine.rewards.registry import BUILT_IN, LayerOptions, split_key
-from engine.settings import Settings, setting, suggest
+from engine.settings import Names, Settings, setting, suggest
 
 DEFAULT_STEPS = 100
+MAX_STEPS = 10**7
+LENGTHS = ("max_steps", "epochs", "max_minutes")
+TRACKERS = ("tensorboard", "wandb", "trackio")
+Optimiser = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd", "muon"]
 MAX_WEIGHT = 1e6
 
 
@@ -30,26 +34,31 @@ class Sampling(Settings):
 
 class WarmStart(Settings):
     steps: int = setting(
-        0, "Warm-start steps", "Supervised steps on demonstrations before GRPO; 0 skips them.", ge=0, le=10**7
+        0, "Warm-start steps", "Supervised steps on demonstrations before GRPO; 0 skips them.", ge=0, le=MAX_STEPS
     )
     batch_size: int = setting(8, "Demonstrations a step", "Examples in each supervised step.", ge=1, le=4096)
     learning_rate: float = setting(1e-3, "Warm-start rate", "The peak rate; it decays linearly.", gt=0, le=1)
+    optim: Optimiser = setting("adamw_torch_fused", "Warm-start optimiser", "Muon often needs fewer steps than AdamW.")
 
 
 class Train(Settings):
     max_steps: int | None = setting(
-        None, "GRPO steps", "A step samples a batch and updates once. Give this or epochs.", ge=1, le=10**7
+        None, "GRPO steps", "A step samples a batch and updates once. Give this or epochs.", ge=1, le=MAX_STEPS
     )
     epochs: float | None = setting(None, "Epochs", "Passes over the training problems.", gt=0, le=10**4)
+    max_minutes: float | None = setting(
+        None, "Time budget (minutes)", "The run, with its evaluation, is shortened to fit. Optional.", gt=0, le=10**6
+    )
     prompts_per_step: int = setting(2, "Prompts a step", "Groups in each update.", ge=1, le=4096)
+    max_resamples: int = setting(
+        0, "Replacement prompts", "Fresh prompts that a step may try in place of groups with no signal.", ge=0, le=4096
+    )
     learning_rate: float = setting(5e-5, "Learning rate", "The optimiser's peak rate.", gt=0, le=1)
     lr_scheduler_type: Literal["linear", "cosine", "constant_with_warmup"] = setting(
         "linear", "Rate schedule", "How the rate falls after warm-up."
     )
     warmup_ratio: float = setting(0.0, "Warm-up share", "The share of steps over which the rate rises.", ge=0, lt=1)
-    optim: Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd"] = setting(
-        "adamw_torch_fused", "Optimiser", "Fused AdamW is the same as AdamW, but faster."
-    )
+    optim: Optimiser = setting("adamw_torch_fused", "Optimiser", "Fused AdamW is the same as AdamW, but faster.")
     weight_decay: float = setting(0.0, "Weight decay", "Pulls the adapter's weights towards zero.", ge=0, le=1)
     max_grad_norm: float = setting(1.0, "Gradient clip", "A larger gradient is scaled down; 0 is off.", ge=0)
     beta: float = setting(0.04, "KL weight (β)", "Holds the model near its start; 0 is off, and faster.", ge=0)
@@ -63,15 +72,32 @@ class Train(Settings):
     scale_rewards: Literal["group", "batch", "none"] = setting(
         "group", "Advantage scaling", "Whose deviation of rewards the advantages are divided by."
     )
+    top_entropy_quantile: float = setting(
+        1.0, "Share of tokens trained", "The loss and entropy bonus reach only the most uncertain tokens.", gt=0, le=1
+    )
     mask_truncated_completions: bool = setting(
         False, "Ignore truncated replies", "Leave replies that were cut off out of the loss."
     )
     save_steps: int = setting(20, "Checkpoint every", "Steps between checkpoints. Stop saves one too.", ge=1)
+    save_total_limit: int = setting(10, "Checkpoints kept", "The newest ones, and the best too. 0 keeps all.", ge=0)
+    eval_steps: int = setting(
+        50, "Validate every", "Steps between held-out checks, which find the best; 0 is off.", ge=0
+    )
+    report_to: Names = setting([], "Also report to", f"Any of {', '.join(TRACKERS)}, with commas between.")
+
+    @field_validator("report_to")
+    @classmethod
+    def _known_trackers(cls, names: list[str]) -> list[str]:
+        names = [name for name in dict.fromkeys(map(str.lower, names)) if name != "none"]
+        for name in names:
+            if name not in TRACKERS:
+                raise ValueError(f"no tracker is called {name!r}. {suggest(name, TRACKERS)}")
+        return names
 
     @model_validator(mode="before")
     @classmethod
     def _default_length(cls, table: Any) -> Any:
-        if isinstance(table, dict) and table.get("max_steps") is None and table.get("epochs") is None:
+        if isinstance(table, dict) and all(table.get(key) is None for key in LENGTHS):
             return {**table, "max_steps": DEFAULT_STEPS}
         return table
 
@@ -83,7 +109,8 @@ class Train(Settings):
         return epochs
 
     def steps(self, train_size: int) -> int:
-        return self.max_steps or math.ceil((self.epochs or 0) * train_size / self.prompts_per_step)
+        """At most: a time budget may end the run sooner."""
+        return self.max_steps or math.ceil((self.epochs or 0) * train_size / self.prompts_per_step) or MAX_STEPS
 
 
 class Lora(Settings):
@@ -92,13 +119,23 @@ class Lora(Settings):
 
 
 class Eval(Settings):
-    episodes: int = setting(200, "Held-out problems", "Evaluated when training ends; 0 is off.", ge=0, le=100_000)
+    episodes: int = setting(
+        200, "Held-out problems", "How many to evaluate on. At 0 a run evaluates nothing.", ge=0, le=100_000
+    )
     mode: Literal["auto", "decisions", "episodes"] = setting(
         "auto", "Evaluate on", "One decision for each held-out seed, or its whole episode. Auto is as in training."
     )
     greedy: bool = setting(False, "Greedy decoding", "Take the likeliest token instead of sampling as in training.")
     split: Literal["test", "validation"] = setting(
         "test", "Held-out split", "Tune settings on validation, and keep test for the final word."
+    )
+    samples: int = setting(1, "Samples a problem", "More narrow the intervals, and give pass@k.", ge=1, le=256)
+    seed: int = setting(0, "Sampling seed", "Every policy that is compared gets the same luck from it.", ge=0)
+    success_layer: str | None = setting(
+        None, "Success layer", "A score of 1 on it is a success. Empty takes the layer that checks answers."
+    )
+    validation_episodes: int = setting(
+        100, "Validation problems", "For the checks during training; never test problems.", ge=2, le=100_000
     )
 
     @field_validator("episodes")
@@ -113,6 +150,9 @@ class RunConfig(Settings):
     model: str = setting(..., "Model", "A Hub id or a folder.")
     adapter: str | None = setting(
         None, "Start from adapter", "A PEFT adapter's Hub id or folder. Empty starts from the base model."
+    )
+    check_adapter_base: bool = setting(
+        True, "Check the adapter's base", "Refuse an adapter that was made for a model of another name."
     )
     seed: int = setting(0, "Seed", "Fixes the adapter's start, the prompts and the samples.", ge=0, lt=2**32)
     device: Literal["auto", "cpu", "cuda", "mps"] = setting(

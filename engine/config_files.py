@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 
-from engine.config import RunConfig, parse_config
+from engine.config import LENGTHS, RunConfig, parse_config
 from engine.envs.dataset.tables import SUFFIXES
 from engine.errors import InputError
 from engine.rewards.registry import BUILT_IN, split_key
@@ -17,7 +17,7 @@ from engine.settings import suggest
 PRESETS = Path(__file__).parent / "presets"
 INPUT_KEYS = ("env.path", "env.test_path")
 PATH_KEYS = ("model", "adapter", *INPUT_KEYS)  # each a Hub id or a path
-LENGTH_KEYS = ("train.max_steps", "train.epochs")
+LENGTH_KEYS = tuple(f"train.{name}" for name in LENGTHS)
 
 
 def preset_names() -> list[str]:
@@ -60,6 +60,15 @@ def with_paths(config: RunConfig, change: Callable[[str], str], keys: Sequence[s
     return parse_config(_nest(_change_paths(flatten(config.model_dump(exclude_none=True)), change, keys)))
 
 
+def without_local_paths(config: RunConfig) -> RunConfig:
+    """For sharing: a file or folder goes by its name."""
+    return with_paths(config, lambda source: Path(source).name if Path(source).is_absolute() else source)
+
+
+def settings_of(config: RunConfig) -> dict[str, Any]:
+    return flatten(config.model_dump())
+
+
 def to_toml(config: RunConfig) -> str:
     unused = {
         name for name, kind in BUILT_IN.items() if name not in config.rewards and getattr(config.layers, name) == kind()
@@ -94,7 +103,8 @@ def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
 def _overridden(values: dict[str, Any], overrides: Sequence[str]) -> RunConfig:
     changes = _with_absolute_folders(dict(map(_parse_override, overrides)), Path.cwd())
     if changes.keys() & LENGTH_KEYS:
-        values = {key: value for key, value in values.items() if key not in LENGTH_KEYS}
+        # A new length replaces the old one, but a time budget stands until it is itself changed.
+        values = {key: value for key, value in values.items() if key not in ("train.max_steps", "train.epochs")}
     return parse_config(_nest(values | changes))
 
 
@@ -103,7 +113,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"--set {text}: write it as key=value, like train.max_steps=20")
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
+        return key, tomllib.loads(f"value = {value.lower() if value in ('True', 'False') else value}")["value"]
     except tomllib.TOMLDecodeError:
         return key, value or None  # a shell has usually eaten the quotes
 

@@ -16,16 +16,23 @@ from engine.errors import InputError
 from engine.runs.status import Failure
 
 SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
+BAD_INPUT_REMEDY = "Correct that and start a new run. If it was a passing fault, resume."
+SEE_THE_LOG = "The log has the traceback."
+OUT_OF_MEMORY = Failure(
+    cause="Memory ran out.",
+    remedy="Close other programs and resume, or start a run with fewer samples a prompt, fewer completion tokens or "
+    "a smaller model.",
+)
 
 
 def explain(error: BaseException) -> Failure:
     if isinstance(error, InputError):
-        return Failure(cause=str(error), remedy="Correct that and start a new run. If it was a passing fault, resume.")
+        return Failure(cause=str(error), remedy=BAD_INPUT_REMEDY)
     # Libraries wrap each other's errors, and the innermost is the most telling.
     for link in reversed(list(_chain(error))):
         if known := _recognise(link):
             return known
-    return Failure(cause=f"{type(error).__name__}: {error}", remedy="The log has the traceback.")
+    return Failure(cause=f"{type(error).__name__}: {error}", remedy=SEE_THE_LOG)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -52,11 +59,7 @@ def _recognise(error: BaseException) -> Failure | None:
             remedy="Check the connection and try again, or give a folder that holds the model.",
         )
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        return Failure(
-            cause="Memory ran out.",
-            remedy="Close other programs and resume, or start a run with fewer samples a prompt, fewer "
-            "completion tokens or a smaller model.",
-        )
+        return OUT_OF_MEMORY
     if getattr(error, "errno", None) == errno.ENOSPC or "no space left" in text:
         return Failure(cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole.")
     if isinstance(error, FloatingPointError):

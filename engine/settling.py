@@ -1,6 +1,7 @@
 """Checking what a config points at, before a run is made. No model loads, and no user code runs in this process."""
 
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 from huggingface_hub.utils import validate_repo_id
@@ -17,6 +18,9 @@ from engine.user_code import reward_functions
 def settle(config: RunConfig) -> RunConfig:
     """The config with what was guessed or declared in code written in, so that the run records it."""
     check_sources(config)
+    for tracker in config.train.report_to:
+        if find_spec(tracker) is None:
+            raise ConfigError({"train.report_to": f"{tracker} is not installed. Run: pip install {tracker}"})
     with closing(make_environment(config.env)) as env:
         options = env.settled_options()
         config = config.model_copy(update={"env": options}).with_layers(env.layers)
@@ -38,6 +42,8 @@ def check_gaps(config: RunConfig, env: Environment) -> None:
 def check_layers(config: RunConfig) -> None:
     if not any(config.rewards.values()):
         raise ConfigError({"rewards": "no layer has a weight, so there is nothing to learn from. Choose one."})
+    if (success := config.eval.success_layer) and success not in config.weights:
+        raise ConfigError({"eval.success_layer": f"there is no such layer. {suggest(success, config.weights)}"})
     for key in config.rewards:
         file, name = split_key(key)
         if file:
@@ -59,13 +65,13 @@ def check_sources(config: RunConfig) -> None:
     for key, marker in (("model", "config.json"), ("adapter", "adapter_config.json")):
         if (source := getattr(config, key)) is not None:
             with blaming(key):
-                _check_source(source, marker)
+                check_source(source, marker)
     path = getattr(config.env, "path", None)
     if path and Path(path).is_absolute() and not Path(path).exists():
         raise ConfigError({"env.path": f"there is no file or folder {path}"})
 
 
-def _check_source(source: str, marker: str) -> None:
+def check_source(source: str, marker: str) -> None:
     if not Path(source).is_absolute():
         try:
             validate_repo_id(source)

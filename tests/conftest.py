@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -24,6 +25,7 @@ os.environ |= {
 from engine.envs.registry import ENVIRONMENTS  # noqa: E402
 from engine.runs.store import RunStore  # noqa: E402
 from tests import tiny  # noqa: E402
+from ui.cli import main  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,6 +42,24 @@ def hub():
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("GRPO_LAB_HOME", str(tmp_path / "home"))
     return RunStore()
+
+
+@pytest.fixture
+def run(finished_run, store):
+    """A copy that a test may change."""
+    shutil.copytree(finished_run.folder, store.folder / finished_run.id)
+    return store.get(finished_run.id)
+
+
+@pytest.fixture
+def cli(capsys, store):
+    def call(*arguments, code=0):
+        capsys.readouterr()
+        assert main([str(each) for each in arguments]) == code
+        out, err = capsys.readouterr()
+        return err if code else out
+
+    return call
 
 
 @pytest.fixture
@@ -66,6 +86,7 @@ def finished_run(rhythm_model, tmp_path_factory):
         warm_start__learning_rate=3e-3,
         train__save_steps=2,
         train__learning_rate=1e-3,
+        train__eval_steps=0,
         eval__episodes=20,
     )
     run = tiny.train_here(RunStore(tmp_path_factory.mktemp("finished")), config)

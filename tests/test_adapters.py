@@ -1,5 +1,7 @@
 """Adapters never touch the base, and one that does not fit is refused."""
 
+import shutil
+
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
@@ -8,11 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from engine.errors import InputError
 from engine.hub.export import export_run
-from engine.inference.choices import choose
 from engine.inference.resident import policy_for
 from engine.models.adapters import with_adapter
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
+from engine.models.same_model import is_same_model
+from engine.runs.choices import choose
 from tests.tiny import nudge, save_model, tiny_config, train_here
 
 IDS = [0, 40, 50, 60, 70]
@@ -26,7 +29,7 @@ def save_foreign_adapter(model, config, folder):
 
 
 def test_the_base_is_bit_for_bit_the_same_after_100_switches_and_an_export(finished_run, rhythm_model, tmp_path):
-    choices = [choose(finished_run, name)._replace(precision="bf16") for name in ("base", "latest")]
+    choices = [choose(finished_run, name)._replace(precision="bf16") for name in ("base", "trained")]
     replies = [completion_logprobs(policy_for(choice, False), [IDS], [IDS])[0].tolist() for choice in choices * 100]
     assert replies == replies[:2] * 100 and replies[0] != replies[1]
     export_run(finished_run, tmp_path, "me/adapter")
@@ -82,6 +85,22 @@ def test_an_adapter_that_cannot_share_a_base_is_refused(config, reason, model, t
 def test_an_adapter_for_another_model_is_refused(model_type, settings, reason, finished_run, tmp_path):
     with pytest.raises(InputError, match=reason):
         with_adapter(load_base(save_model(tmp_path, model_type, **settings), "cpu"), finished_run.final_adapter)
+
+
+def test_an_adapter_for_another_model_of_the_same_shape_is_refused(finished_run, model, store):
+    config = tiny_config(model, adapter=str(finished_run.final_adapter), train__max_steps=1)
+    assert "was made for" in train_here(store, config).status().failure.cause
+    assert train_here(store, config.model_copy(update={"check_adapter_base": False})).status().state == "finished"
+
+
+def test_a_base_is_known_by_its_weights_or_else_its_name(model, rhythm_model, tmp_path):
+    namesake = shutil.copytree(rhythm_model, tmp_path / "tiny-llama")
+    assert is_same_model(rhythm_model, str(namesake)) and not is_same_model(model, str(namesake))
+    for twin in (
+        "unsloth/qwen2.5-3b-instruct-unsloth-bnb-4bit",
+        "C:\\hub\\models--Qwen--Qwen2.5-3B-Instruct\\snapshots\\1f",
+    ):
+        assert is_same_model(twin, "Qwen/Qwen2.5-3B-Instruct") and not is_same_model(twin, "Qwen/Qwen2.5-3B")
 
 
 def test_an_adapter_with_a_weight_missing_is_refused(model, tmp_path):

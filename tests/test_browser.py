@@ -53,7 +53,7 @@ def test_train_monitor_chat_play_publish(browser, rhythm_model, store, hub):
         wait_until(run.checkpoints)
 
         go_to(page, "Chat")
-        expect(page.get_by_role("combobox", name="Right model")).to_have_value("latest")
+        expect(page.get_by_role("combobox", name="Right model")).to_have_value("trained")
         page.get_by_label("Message").fill(HOSTILE)
         press(page, "Send to both")
         for pane, author in (("#chat-left", "no adapter"), ("#chat-right", "Trained: GRPO step")):

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -10,23 +9,6 @@ from engine.evaluation import evaluate
 from tests.stand_in_hub import TOKEN
 from tests.test_runs import wait_until
 from tests.tiny import tiny_config
-from ui.cli import main
-
-
-@pytest.fixture
-def run(finished_run, store):
-    shutil.copytree(finished_run.folder, store.folder / finished_run.id)
-    return store.get(finished_run.id)
-
-
-@pytest.fixture
-def cli(capsys, store):
-    def call(*arguments, code=0):
-        assert main([str(each) for each in arguments]) == code
-        out, err = capsys.readouterr()
-        return err if code else out
-
-    return call
 
 
 def test_train_stop_from_another_process_and_resume(cli, model, store, tmp_path):

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from engine.config_files import load_config
 from engine.envs.dataset.splitting import Keys, split_rows
 from engine.errors import ConfigError, InputError
-from engine.evaluation.result import stored_evaluation
+from engine.evaluation.stored import stored_evaluation
 from engine.hub.export import export_run
-from engine.inference.choices import choose
 from engine.inference.handlers import handle
 from engine.inference.messages import ChatRequest, PlayRequest
 from engine.models import sampler
 from engine.models.decoding import Decoding
 from engine.preview import preview
 from engine.rollouts import model_actor
+from engine.runs.choices import choose
 from engine.runs.files import read_records
 from engine.settling import settle
 from engine.training import warm_start
@@ -187,7 +187,7 @@ def test_tools_and_template_arguments_apply_in_every_feature(tmp_path, store, mo
     )
     run = train_here(store, config)
     assert stored_evaluation(run)
-    trained = choose(run, "latest")
+    trained = choose(run, "trained")
     handle(ChatRequest(trained, [{"role": "user", "content": "Hi"}], Decoding(2), 0), False, lambda _: None)
     handle(PlayRequest(run.config, 0, (), trained, 1), False, lambda _: None)
     assert list(seen.values()) == [{"<s>look_up False calm"}] * 3

@@ -12,7 +12,7 @@ from peft import PeftModel
 from scipy.stats import chi2_contingency, chisquare
 from transformers import AutoModelForCausalLM
 
-from engine.models import logprobs, sampler
+from engine.models import logprobs, sampler, tree_attention
 from engine.models.adapters import save_adapter
 from engine.models.attention import MODEL_TYPES
 from engine.models.decoding import Decoding
@@ -20,7 +20,7 @@ from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
 from engine.models.prefix_tree import build_tree
 from engine.models.sampler import choose, sample
-from tests.tiny import save_model, with_random_adapter
+from tests.tiny import DEVICE, save_model, with_random_adapter
 
 CASES = [*((name, {}, True) for name in MODEL_TYPES), ("mistral", {"sliding_window": 16}, False)]
 
@@ -43,7 +43,7 @@ def pair(request, tmp_path_factory):
     model_type, settings, fast = request.param
     folder = tmp_path_factory.mktemp(model_type)
     name = save_model(folder / "base", model_type, stop_often=True, **settings)
-    policy = with_random_adapter(load_base(name, "cpu", "fp32"))
+    policy = with_random_adapter(load_base(name, DEVICE, "fp32"))
     assert policy.fast == fast
     save_adapter(policy.model, folder / "adapter")
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(name), folder / "adapter", is_trainable=True)
@@ -61,13 +61,16 @@ def test_tree_holds_each_prefix_once_and_knows_its_ancestors(rows):
 
 
 def test_a_batch_gives_each_rows_own_logprobs_and_gradients(pair, monkeypatch):
-    monkeypatch.setattr(logprobs, "CPU_CHUNK_LOGITS", 450 * 16)
+    for budget in ("CPU_CHUNK_LOGITS", "GPU_CHUNK_LOGITS"):
+        monkeypatch.setattr(logprobs, budget, 450 * 16)
+    monkeypatch.setattr(tree_attention, "GPU_BLOCK", tree_attention.CPU_BLOCK)
     policy, stock = pair
     prompts, rng = ragged_prompts(), Random(1)
     completions = [tokens(rng, count) for count in (30, 1, 7, 140, 4, 2)]
     completions[1] = [*completions[0][:5], 9]
     ours, entropies = completion_logprobs(policy, prompts, completions, temperature=0.7, entropy_grad=True)
     (ours.sum() + entropies.sum()).backward()
+    ours, entropies = ours.cpu(), entropies.cpu()
 
     for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         logits = stock(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
@@ -78,7 +81,7 @@ def test_a_batch_gives_each_rows_own_logprobs_and_gradients(pair, monkeypatch):
         assert not ours[row, len(completion) :].any()
         (expected.sum() + alone.entropy().sum()).backward()
     got, wanted = (
-        torch.cat([weight.grad.flatten() for weight in each.parameters() if weight.requires_grad])
+        torch.cat([weight.grad.flatten().cpu() for weight in each.parameters() if weight.requires_grad])
         for each in (policy.model, stock)
     )
     assert (got - wanted).norm() < 1e-4 * wanted.norm()
@@ -98,7 +101,7 @@ def test_greedy_samples_equal_generate(pair, rows):
 
 @pytest.fixture(scope="module")
 def policy(model):
-    return with_random_adapter(load_base(model, "cpu", "fp32"))
+    return with_random_adapter(load_base(model, DEVICE, "fp32"))
 
 
 def test_long_ragged_samples_are_the_same_alone_in_small_batches_and_on_the_plain_path(policy, monkeypatch):
@@ -116,7 +119,7 @@ def test_long_ragged_samples_are_the_same_alone_in_small_batches_and_on_the_plai
 def test_samples_in_a_group_are_independent_draws_from_the_model(policy):
     prompt, decoding = [0, 50, 60], Decoding(2, top_k=3)
     draws = sample(policy, [prompt] * 3000, range(3000), decoding)
-    top = policy.model(torch.tensor([prompt])).logits[0, -1].detach().double().topk(3)
+    top = policy.model(torch.tensor([prompt], device=DEVICE)).logits[0, -1].detach().cpu().double().topk(3)
     firsts, order = [draw[0] for draw in draws], top.indices.tolist()
     assert chisquare([firsts.count(token) for token in order], top.values.softmax(0) * 3000).pvalue > 0.001
     neighbours = Counter(zip(firsts[::2], firsts[1::2], strict=True))
@@ -127,7 +130,7 @@ def test_samples_in_a_group_are_independent_draws_from_the_model(policy):
 @pytest.mark.parametrize("uniform", [0.0, 0.5, 1 - 2**-53])
 def test_a_filtered_token_is_never_chosen(uniform):
     logits = torch.tensor([[-5.0, 3.0, 3.1, -5.0]])
-    assert choose(logits, [uniform], Decoding(1, top_p=0.9)).item() in (1, 2)
+    assert choose(logits, [[uniform]], Decoding(1, top_p=0.9)).item() in (1, 2)
 
 
 def test_each_distinct_prefix_goes_through_the_model_once(policy):
@@ -141,3 +144,14 @@ def test_each_distinct_prefix_goes_through_the_model_once(policy):
     completion_logprobs(policy, prompts, [[row + 5, 1] for row in range(16)])
     hook.remove()
     assert seen == [103, 103 + 16]
+
+
+def test_rows_are_decoded_as_one_until_their_tokens_differ(policy):
+    seen = []
+    hook = policy.transformer.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: seen.append(ids[0].numel())
+    )
+    rows = sample(policy, [[0, 50, 60]] * 32, range(32), Decoding(4, top_k=2))
+    hook.remove()
+    assert seen == [3, *(len({tuple(row[:length]) for row in rows if len(row) > length}) for length in (1, 2, 3))]
+    assert seen[-1] <= 8

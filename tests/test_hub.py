@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from engine.errors import InputError, WorkError
-from engine.evaluation.result import stored_evaluation
+from engine.evaluation.stored import stored_evaluation
 from engine.hub.card import as_text
 from engine.hub.push import push_run
 from engine.models.adapters import with_adapter

@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.envs.contract import Reply
 from engine.errors import InputError, WorkError
-from engine.inference.choices import choose
 from engine.inference.client import Inference
 from engine.inference.messages import ChatRequest, PlayRequest, Scripted
 from engine.models.adapters import save_adapter
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
+from engine.runs.choices import choose
 from engine.runs.store import RunStore
 from tests.tiny import with_random_adapter
 
@@ -58,7 +58,7 @@ def test_the_seed_alone_decides_a_sampled_reply(inference, finished_run):
 def test_the_baseline_says_which_model_it_is(finished_run):
     assert "no adapter" in choose(finished_run, "base").label
     assert "after 10 warm-start steps" in choose(finished_run, "start").label
-    assert "step 2 " in choose(finished_run, "step 2").label and "step 4 " in choose(finished_run, "latest").label
+    assert "step 2 " in choose(finished_run, "step 2").label and "step 4 " in choose(finished_run, "trained").label
 
 
 def test_every_kind_of_player_meets_the_same_episode(inference, finished_run):
@@ -66,7 +66,7 @@ def test_every_kind_of_player_meets_the_same_episode(inference, finished_run):
         return list(inference.stream(PlayRequest(finished_run.config, 3, (), player, steps)))
 
     games = [
-        play(choose(finished_run, "latest"), 2),
+        play(choose(finished_run, "trained"), 2),
         play(Scripted("constant"), None),
         play(Reply("375 sleep"), 1),
     ]

@@ -13,13 +13,13 @@ from scipy.stats import ttest_ind
 from engine.envs.contract import Problem, Reply, prompt_text
 from engine.envs.hosted.openenv_sessions import headers_for
 from engine.errors import ConfigError, InputError
-from engine.evaluation.result import stored_evaluation
 from engine.evaluation.statistics import unpaired_interval
+from engine.evaluation.stored import stored_evaluation
 from engine.inference.handlers import handle
 from engine.inference.messages import PlayRequest, Scripted
 from engine.rollouts.collector import collect
 from engine.rollouts.scripted import fixed_actor, scripted_actor
-from engine.runs.log_tail import newest_rollouts
+from engine.runs.rollout_log import step_rollouts
 from engine.task import Task
 from tests.browser import free_port
 from tests.test_runs import wait_until
@@ -34,7 +34,7 @@ def test_the_documented_example_trains_evaluates_and_plays(model, store):
     changes = {"warm_start__steps": 2, "eval__episodes": 20, "rewards__form": 0.5}
     run = train_here(store, tiny_config(model, env__name="python", env__path=str(EXAMPLE), **changes))
     assert run.status().state == "finished" and run.config.weights == {"found": 1.0, "form": 0.5}
-    assert max(len(each["replies"]) for each in newest_rollouts(run)["groups"][0]["rollouts"]) == 3
+    assert max(len(each["replies"]) for each in step_rollouts(run)["groups"][0]["rollouts"]) == 3
     evaluation = stored_evaluation(run)
     assert (
         evaluation.settings.mode == "episodes"
@@ -138,7 +138,7 @@ def test_a_server_that_ignores_seeds_is_caught_trained_on_and_compared_unpaired(
         ),
     )
     assert run.status().state == "finished" and "ignores seeds" in " ".join(run.status().notes)
-    assert len(newest_rollouts(run)["groups"][0]["rollouts"][0]["replies"]) == 3
+    assert len(step_rollouts(run)["groups"][0]["rollouts"][0]["replies"]) == 3
     evaluation = stored_evaluation(run)
     assert "unpaired" in evaluation.verdict() and "unpaired" in evaluation.method()
     assert evaluation.policies["random"].layers["action_valid"] == 0

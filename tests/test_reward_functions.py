@@ -9,7 +9,7 @@ import pytest
 from engine.errors import ConfigError, InputError
 from engine.runs.curves import charts_of
 from engine.runs.engine_thread import EngineThread
-from engine.runs.log_tail import newest_rollouts
+from engine.runs.rollout_log import step_rollouts
 from engine.settling import settle
 from tests.test_layers import scores_for
 from tests.test_runs import wait_until
@@ -105,7 +105,7 @@ def test_a_missing_score_gives_no_advantage_and_is_counted_and_shown(with_functi
     run = train_here(
         store, with_function("def mine(completions, **_): return [1, None, 1, 1] * 2", {"regex": 1.0}, **constant)
     )
-    assert {each["advantage"] for group in newest_rollouts(run)["groups"] for each in group["rollouts"]} == {0}
+    assert {each["advantage"] for group in step_rollouts(run)["groups"] for each in group["rollouts"]} == {0}
     assert (run.metrics()[0]["rewards/mine/mean"], run.metrics()[0]["rewards/mine/missing"]) == (1, 2)
     assert "Replies with no score: mine" in [chart.title for chart in charts_of(run)]
 
@@ -129,7 +129,7 @@ def test_stop_works_while_a_function_loops_for_ever(with_function, store, tmp_pa
     marker = tmp_path / "pid"
     source = FAILS_IN_STEP_THREE.format(marker=str(marker), trouble="while True: pass")
     run = store.create(with_function(source, layers__timeout=3600))
-    engine = EngineThread(store, until=run)
+    engine = EngineThread(store, until=[run])
     engine.start()
     wait_until(lambda: marker.exists() and marker.read_text())
     run.stop()

@@ -1,4 +1,4 @@
-"""The collector, advantages and paired statistics."""
+"""The collector, advantages and each layer's part in them."""
 
 from random import Random
 
@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import ttest_rel
 
 from engine.config_files import load_config
 from engine.envs.contract import Problem, Reply
 from engine.envs.registry import make_environment
 from engine.evaluation.statistics import paired_interval
-from engine.rollouts.advantages import advantages
+from engine.rollouts.advantages import advantage_shares, advantages, layer_spreads
 from engine.rollouts.collector import Group, Rollout, collect
 from engine.rollouts.scripted import fixed_actor, scripted_actor
-from engine.runs.log_tail import newest_rollouts
+from engine.runs.rollout_log import step_rollouts
 from tests.tiny import Spaces, held_out_of, task_of, tiny_config, train_here
 
 CONFIG = load_config("quickstart", ["eval.split=validation"])
@@ -38,6 +37,28 @@ def test_advantages_are_centred_and_keep_the_order(values):
     (gains,) = advantages([group_of(a=values)], {"a": 2.0}, "group")
     assert abs(gains.sum()) < 1e-6
     assert (np.diff(gains[np.argsort(values)]) >= 0).all()
+
+
+def test_a_layer_that_differs_only_between_groups_has_no_spread_and_no_share():
+    groups = [group_of(a=[1, 1, 1, 1], b=[0, 1, 0, 1]), group_of(a=[0, 0, 0, 0], b=[1, 0, 0, 1])]
+    assert layer_spreads(groups, ["a", "b"]).tolist() == [0, pytest.approx(3**-0.5)]
+    assert advantage_shares(groups, {"a": 5.0, "b": 0.1}, "group").tolist() == [0, 1]
+    assert np.isnan(advantage_shares(groups, {"a": 1.0}, "group")).all()
+
+
+def test_a_layer_that_pulls_against_the_total_has_a_negative_share():
+    shares = advantage_shares([group_of(a=[0, 1, 0, 1], b=[1, 0, 1, 0])], {"a": 3.0, "b": 1.0}, "group")
+    assert shares == pytest.approx([1.5, -0.5])
+
+
+@given(st.integers(0, 1000), st.sampled_from(["group", "batch", "none"]))
+def test_shares_sum_to_one(seed, scale):
+    rng = Random(seed)
+    groups = [
+        group_of(**{name: [rng.choice([None, 0, 1, rng.gauss(0, 9)]) for _ in range(5)] for name in "abc"})
+        for _ in range(4)
+    ]
+    assert advantage_shares(groups, {"a": 1.0, "b": -0.3, "c": 0.0}, scale).sum() == pytest.approx(1)
 
 
 def test_a_missing_score_gives_no_advantage():
@@ -69,16 +90,8 @@ def test_a_group_level_layer_steers_training(model, store, spaces_env, monkeypat
     monkeypatch.setattr(Spaces, "layers", Spaces(None).layers | {"place": Spaces(None).layers["spaces"]})
     monkeypatch.setattr(Spaces, "score_group", lambda _, replies: {"place": list(range(len(replies)))})
     config = tiny_config(model, env__name="spaces", rewards__spaces=0, rewards__letters=0, train__scale_rewards="none")
-    rollouts = newest_rollouts(train_here(store, config))["groups"][0]["rollouts"]
+    rollouts = step_rollouts(train_here(store, config))["groups"][0]["rollouts"]
     assert [rollout["advantage"] for rollout in rollouts] == [-1.5, -0.5, 0.5, 1.5]
-
-
-@given(st.integers(0, 1000), st.integers(2, 50))
-def test_the_interval_is_scipys_paired_one(seed, count):
-    rng = Random(seed)
-    first, second = ([rng.gauss(0, 1) for _ in range(count)] for _ in range(2))
-    ours = paired_interval(first, second)
-    assert (ours.low, ours.high) == pytest.approx(ttest_rel(first, second).confidence_interval(0.95))
 
 
 def test_swapping_prompts_costs_only_a_policy_that_reads_them():
@@ -95,7 +108,7 @@ def test_no_fixed_reply_beats_the_constant_policy():
         held_out_of(load_config("quickstart", ["eval.episodes=30", "env.profile_mode=personas"])),
         Random(0),
     )
-    best = held_out.best_constant().score
+    best = held_out.scripted_trial("constant").score
     action = best.reply.split()[1]
     rivals = [f"{rng.randrange(1000):03} {action}" for _ in range(200)]
     assert all(held_out.trial(fixed_actor(Reply(text))).score.mean <= best.mean + 1e-9 for text in rivals)

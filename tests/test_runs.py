@@ -44,7 +44,7 @@ def test_two_engines_run_one_queue_in_order_past_a_failure_and_close_with_a_chec
 
 def test_stop_does_not_wait_for_loading(model, store):
     run = store.create(tiny_config(model))
-    engine = EngineThread(store, until=run)
+    engine = EngineThread(store, until=[run])
     engine.start()
     wait_until(lambda: run.status().state == "running")
     run.stop()
@@ -56,7 +56,7 @@ def test_a_worker_that_cannot_start_fails_its_run(model, store, tmp_path, monkey
     (tmp_path / "filelock.py").write_text("raise ImportError('broken install')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     run = store.create(tiny_config(model))
-    EngineThread(store, until=run).run()
+    EngineThread(store, until=[run]).run()
     assert run.status().state == "failed" and "broken install" in run.log_ending()
 
 
@@ -88,11 +88,11 @@ def test_a_log_reads_right_with_a_torn_line_and_after_a_rewind(tmp_path):
         append_record(log, {"step": step, "value": 1.0})
     with log.open("a") as file:
         file.write('{"step": 4, "val')
-    assert read_columns(log)["step"].tolist() == [1, 2, 3]
+    assert read_columns(log).values("step").tolist() == [1, 2, 3]
     rewind_log(log, 1)
     for step in (2, 3, 4):
         append_record(log, {"step": step, "value": 2.0})
-    assert read_columns(log)["value"].tolist() == [1, 2, 2, 2]
+    assert read_columns(log).values("value").tolist() == [1, 2, 2, 2]
 
 
 def test_a_long_runs_curves_are_thinned_and_end_on_its_newest_step(model, store):

@@ -6,8 +6,7 @@ import torch
 from engine.envs.contract import Problem
 from engine.envs.registry import make_environment
 from engine.errors import InputError
-from engine.evaluation.result import stored_evaluation
-from engine.inference.choices import base_choice, choose
+from engine.evaluation.stored import stored_evaluation
 from engine.inference.handlers import handle
 from engine.inference.messages import ChatRequest
 from engine.models.adapters import with_adapter
@@ -17,6 +16,7 @@ from engine.models.loading import load_base
 from engine.models.sampler import sample
 from engine.rollouts.collector import collect
 from engine.rollouts.model_actor import model_actor
+from engine.runs.choices import base_choice, choose
 from engine.training.batches import BatchSource, Row
 from engine.training.memory_plan import MemoryPlan
 from engine.training.trainer import GrpoTrainer

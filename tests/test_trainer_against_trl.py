@@ -13,8 +13,9 @@ from engine.models.loading import load_base
 from engine.rollouts.model_actor import model_actor
 from engine.training.batches import BatchSource
 from engine.training.memory_plan import MemoryPlan
+from engine.training.schedule import Schedule
 from engine.training.trainer import GrpoTrainer
-from tests.tiny import Spaces, nudge, save_model, task_of, tiny_config, with_random_adapter
+from tests.tiny import DEVICE, Spaces, nudge, save_model, task_of, tiny_config, with_random_adapter
 
 PROMPTS, SAMPLES, LENGTH, TEMPERATURE = 4, 4, 12, 0.8
 
@@ -57,6 +58,7 @@ class UnpaddedTrl(GRPOTrainer):
         ("llama", {"scale_rewards": "none", "mask_truncated_completions": True}, MemoryPlan(2, 2, False)),
         # These average within a micro-batch, which TRL fills at random: only a single one is comparable.
         ("llama", {"loss_type": "bnpo", "entropy_coef": 0.05, "beta": 0.0}, MemoryPlan(4, 1, False)),
+        ("llama", {"top_entropy_quantile": 0.3, "entropy_coef": 0.05}, MemoryPlan(4, 1, False)),
     ],
     ids=str,
 )
@@ -72,7 +74,7 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
         train__prompts_per_step=PROMPTS,
         **{f"train__{key}": value for key, value in settings.items()},
     )
-    run, policy = store.create(config), with_random_adapter(load_base(name, "cpu", "fp32"))
+    run, policy = store.create(config), with_random_adapter(load_base(name, DEVICE, "fp32"))
     assert policy.fast
     save_adapter(policy.model, tmp_path / "start")
     responses, act = [], model_actor(policy, Decoding.of(config.sampling))
@@ -81,7 +83,9 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
         responses.extend(act(requests))
         return responses
 
-    ours = gradient_of_one_step(GrpoTrainer(run, policy, BatchSource(run, task_of(config), recording), plan))
+    ours = gradient_of_one_step(
+        GrpoTrainer(run, policy, BatchSource(run, task_of(config), recording), plan, Schedule(1))
+    )
     assert len({len(each.prompt_ids) for each in responses}) > 1
     assert {each.reply.finished for each in responses} == {True, False}
 
@@ -102,7 +106,7 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
         },
         args=GRPOConfig(
             output_dir=tmp_path / "stock",
-            use_cpu=True,
+            use_cpu=DEVICE == "cpu",
             bf16=False,
             gradient_checkpointing=False,
             disable_dropout=True,

@@ -16,7 +16,7 @@ from engine.models.adapters import save_adapter, with_adapter
 from engine.models.loading import load_base
 from engine.runs.curves import charts_of
 from engine.runs.files import read_records
-from engine.runs.log_tail import newest_rollouts
+from engine.runs.rollout_log import step_rollouts
 from engine.training import memory_plan, trainer
 from engine.training.reporter import Reporter
 from engine.training.worker import work
@@ -51,6 +51,8 @@ def assert_same_run(first, second):
     for stage in ("warm_start", "grpo"):
         untimed = [[record | {"step_time": 0} for record in run.metrics(stage)] for run in (first, second)]
         assert untimed[0] == untimed[1]
+    checks = [[record | {"seconds": 0} for record, _ in read_records(run.validation_log)] for run in (first, second)]
+    assert checks[0] == checks[1] != []
 
 
 def resume_here(run):
@@ -70,6 +72,8 @@ def two_epochs(rhythm_model, finished_run):
         train__max_steps=6,
         train__save_steps=3,
         train__warmup_ratio=0.3,
+        train__eval_steps=3,
+        eval__episodes=4,
     )
 
 
@@ -86,7 +90,7 @@ def test_a_kill_and_a_resume_change_nothing(two_epochs, store):
     resume_here(killed)
     assert_same_run(straight, killed)
     assert charts_of(killed)[0].curves[0].steps == [1, 2, 3, 4, 5, 6]
-    assert newest_rollouts(killed)["step"] == 6
+    assert step_rollouts(killed)["step"] == 6
 
     seen = [
         (group["seed"], len(group["history"]))

@@ -1,5 +1,6 @@
 """Tiny real models with a real tokenizer, built from configs, and a toy environment for them."""
 
+import os
 from functools import cache
 
 import torch
@@ -19,6 +20,7 @@ from engine.task import Task
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")  # `make test-gpu` sets it
 BOS, EOS, END_OF_TURN = 0, 1, 2
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
@@ -90,7 +92,7 @@ def nudge(model, seed, scale=0.05):
     generator = torch.Generator().manual_seed(seed)
     for name, weight in sorted(model.named_parameters()):
         if ".default." in name:
-            weight.data += scale * torch.randn(weight.shape, generator=generator)
+            weight.data += scale * torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
 def with_random_adapter(base, seed=0, scale=0.05):
@@ -103,7 +105,7 @@ def tiny_config(model, **changes):
     """`train__beta=0` sets train.beta."""
     values = {
         "model": model,
-        "device": "cpu",
+        "device": DEVICE,
         "precision": "fp32",
         "env.name": "rhythm",
         "sampling.num_generations": 4,

@@ -1,6 +1,7 @@
 """Curves in, Plotly figures out, and the component that draws them."""
 
 import json
+from html import escape
 from pathlib import Path
 from urllib.parse import quote
 
@@ -15,10 +16,15 @@ INK = "#8b8f98"  # legible on light and dark
 GRID = "rgba(139, 143, 152, 0.2)"
 
 
-def figure(chart: Chart, run_id: str) -> go.Figure:
+def figure(chart: Chart, source: str, name_curves: bool) -> go.Figure:
+    """`source` names the run or runs. Plotly reads some HTML in its texts, so they are escaped."""
     traces = []
     for curve in chart.curves:
-        shared = {"x": curve.steps, "name": curve.name, "legendgroup": curve.name}
+        shared = {"x": curve.steps, "name": escape(curve.name, quote=False), "legendgroup": curve.name}
+        if curve.smooth is None:
+            line = {"color": curve.colour, "width": 2}
+            traces.append(go.Scatter(**shared, y=curve.raw, mode="lines+markers", line=line, hovertemplate="%{y:.3g}"))
+            continue
         traces += [
             go.Scatter(
                 **shared,
@@ -46,7 +52,8 @@ def figure(chart: Chart, run_id: str) -> go.Figure:
         "margin": {"l": 40, "r": 12, "t": 8, "b": 36},
         "xaxis": axis | {"title": {"text": chart.x_title, "standoff": 4}},
         "yaxis": axis,
-        "showlegend": len(chart.curves) > 1,
+        "showlegend": len(chart.curves) > 1 or name_curves,
+        "meta": {"title": escape(chart.title, quote=False), "source": escape(source, quote=False)},
         "legend": {
             "orientation": "h",
             "x": 0,
@@ -57,17 +64,20 @@ def figure(chart: Chart, run_id: str) -> go.Figure:
         },
         "hovermode": "x unified",
         "hoverlabel": {"bgcolor": "#1f2937", "font": {"color": "#f3f4f6"}},
-        "uirevision": run_id,  # zoom and hidden traces last as long as this does
+        "uirevision": source,  # zoom and hidden traces last as long as this does
     }
     return go.Figure(traces, layout)
 
 
-def charts_value(charts: list[Chart], run_id: str) -> str:
-    drawn = [{"key": each.key, "title": each.title, **json.loads(figure(each, run_id).to_json())} for each in charts]
+def charts_value(charts: list[Chart], source: str, name_curves: bool = False) -> str:
+    drawn = [
+        {"key": each.key, "title": each.title, **json.loads(figure(each, source, name_curves).to_json())}
+        for each in charts
+    ]
     return json.dumps(drawn)
 
 
-def charts_component() -> gr.HTML:
+def charts_component(elem_id: str) -> gr.HTML:
     """Updates each plot in place. gr.Plot would rebuild it, losing the zoom and leaking styles."""
     gr.set_static_paths([PLOTLY_JS])
     return gr.HTML(
@@ -76,5 +86,5 @@ def charts_component() -> gr.HTML:
         js_on_load=(Path(__file__).parent / "static" / "charts.js").read_text(encoding="utf-8"),
         head=f'<script src="gradio_api/file={quote(PLOTLY_JS.as_posix())}"></script>',
         apply_default_css=False,
-        elem_id="charts",
+        elem_id=elem_id,
     )

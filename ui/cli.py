@@ -1,9 +1,11 @@
 """The `grpo-lab` command's arguments and exit codes."""
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from engine.errors import LabError
 
@@ -44,6 +46,13 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="KEY=VALUE",
                 help="change a setting",
             )
+        if "comparison" in takes:
+            policy = "base, start, trained, best, a step's number, RUN[:CHECKPOINT], adapter:ID or a scripted policy"
+            repeated = partial(command.add_argument, action="append", default=[])
+            command.add_argument("--judge", default="trained", metavar="POLICY", help=f"{policy}; default: trained")
+            repeated("--against", metavar="POLICY", help="repeatable; the verdict is against the first")
+            repeated("--also", metavar="TASK", help="a preset, TOML file or run to check for regressions on")
+            repeated("--by", metavar="COLUMN", help="slice the result by this column")
         if "json" in takes:
             command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
         return command
@@ -52,20 +61,36 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--host", help="default: 127.0.0.1; any other address gets a password")
     serve.add_argument("--port", type=int, help="default: the first free port from 7860")
     serve.add_argument("--open", dest="open_browser", action="store_true", help="open it in the browser")
-    add("train", "train", "Train to the end. The first line printed is the run's id.", "config", "set")
+    add("check", "check", "Preflight: will this run learn, and will it fit?", "config", "set", "json")
+    train = add("train", "train", "Train to the end. The first line printed is the run's id.", "config", "set")
+    train.add_argument(
+        "--sweep", action="append", default=[], metavar="KEY=A,B", help="queue a run for each value; repeatable"
+    )
     add("runs", "list_runs", "List the runs, newest first.", "json")
     add("stop", "stop", "Stop a run with a checkpoint.", "run")
     add("resume", "resume", "Continue a run to its end.", "run")
+    add("rename", "rename", "Give a run a name beside its id.", "run").add_argument("name", metavar="NAME")
+    add("delete", "delete", "Delete a run, with its adapters and logs.", "run")
+    add("findings", "findings", "Say why a run may not be learning.", "run", "json")
+    rollouts = add("rollouts", "rollouts", "Print a run's rollouts as JSON lines.", "run", "json")
+    rollouts.add_argument("--step", type=int, help="default: all")
+    rollouts.add_argument("--score", default="total", help="what --min and --max bound: total, advantage or a layer")
+    rollouts.add_argument("--min", dest="low", type=float, default=-math.inf)
+    rollouts.add_argument("--max", dest="high", type=float, default=math.inf)
+    rollouts.add_argument("--text", default="", help="in the prompt or a reply, in any case")
     score = add("score", "score", "Print rewards for given completions, as JSON lines.", "config", "set", "json")
     score.add_argument("file", metavar="FILE.jsonl", help="a line for each completion, with what fixes its problem")
     add(
         "preview", "preview", "Show a task's rows and exact prompt, and check its environment.", "config", "set", "json"
     )
     add("baselines", "baselines", "Score the scripted policies.", "config", "set", "json")
-    add("eval", "evaluate", "Compare base, start, trained and scripted policies.", "run", "set", "json")
+    add("eval", "evaluate", "Compare base, start, trained and scripted policies.", "run", "set", "comparison", "json")
+    report = add("report", "report", "Write an evaluation as an offline page and a CSV.", "run", "set", "comparison")
+    report.add_argument("folder", metavar="DIR")
     push = add("push", "push", "Push a run's adapter and model card to the Hub.", "run")
     push.add_argument("repo_id", metavar="REPO", help="like your-name/my-adapter")
     push.add_argument("--public", action="store_true", help="the default is private")
+    push.add_argument("--checkpoint", default="trained", help="trained (the last step), best or a step's number")
     return parser
 
 

@@ -6,26 +6,34 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from textwrap import shorten
+from typing import Any
 
 from tqdm import tqdm
 
-from engine.config import RunConfig
-from engine.config_files import load_config, override
+from engine.config_files import load_config
+from engine.diagnosis.check import check as preflight
+from engine.diagnosis.findings import findings_of
+from engine.diagnosis.preflight import Preflight
 from engine.errors import InputError, WorkError
+from engine.evaluation.breakdown import slice_table
+from engine.evaluation.comparison import Comparison, with_changes
 from engine.evaluation.held_out import HeldOut
-from engine.evaluation.result import Evaluation, policy_table, stored_evaluation
+from engine.evaluation.result import Evaluation, policy_table
 from engine.evaluation.scoring import score_file
+from engine.evaluation.stored import read_rows, reusable_evaluation, stored_evaluation
 from engine.failures import explain
 from engine.preview import preview as preview_stages
 from engine.runs.engine_thread import EngineThread
+from engine.runs.rollout_log import Filter, matching_rollouts
 from engine.runs.run import Run
+from engine.runs.status import Status
 from engine.runs.store import RunStore
 from engine.settling import check_layers, check_sources
+from engine.sweeps import sweep as sweep_configs
 from engine.task import Task
-from ui.terminal import print_evaluation, print_table, watch
+from ui.report import write_report
+from ui.terminal import print_evaluation, print_preflight, print_table, watch
 from ui.wording import phase_and_count
-
-EVALUATION_KEYS = ("eval.", "env.", "rewards.", "layers.", "sampling.", "device", "precision")
 
 
 def serve(host: str | None, port: int | None, open_browser: bool) -> None:
@@ -34,11 +42,9 @@ def serve(host: str | None, port: int | None, open_browser: bool) -> None:
     serve(host, port, open_browser)
 
 
-def train(source: str, overrides: list[str]) -> int:
+def train(source: str, overrides: list[str], sweep: list[str]) -> int:
     store = RunStore()
-    run = store.create(load_config(source, overrides))
-    print(run.id, flush=True)
-    return _see_through(store, run)
+    return _see_through(store, store.create_all(sweep_configs(load_config(source, overrides), sweep)))
 
 
 def resume(run_id: str) -> int:
@@ -46,32 +52,64 @@ def resume(run_id: str) -> int:
     run = store.get(run_id)
     if run.status().state != "queued":
         run.resume()
-    print(run.id, flush=True)
-    return _see_through(store, run)
+    return _see_through(store, [run])
 
 
-def _see_through(store: RunStore, run: Run) -> int:
-    engine = EngineThread(store, until=run)
+def _see_through(store: RunStore, runs: list[Run]) -> int:
+    """A run that fails does not keep the others from theirs."""
+    print(*(run.id for run in runs), sep="\n", flush=True)
+    engine = EngineThread(store, until=runs)
     engine.start()
     exit_code = 0
-    try:
-        status = watch(run)
-    except KeyboardInterrupt:
-        print("Stopping after this step, with a checkpoint.", file=sys.stderr)
-        with suppress(InputError):  # it has just ended by itself
-            run.stop()
-        status, exit_code = watch(run), 130
+    for run in runs:
+        try:
+            status = watch(run)
+        except KeyboardInterrupt:
+            print("Stopping after this step, with a checkpoint.", file=sys.stderr)
+            for each in reversed(runs):
+                with suppress(InputError):  # it has ended by itself
+                    each.stop()
+            status, exit_code = watch(run), 130
+        if len(runs) > 1:
+            print(f"\n{run.label()}")
+        _print_ending(run, status)
+        exit_code = exit_code or int(status.failure is not None)
     engine.close()
+    return exit_code
+
+
+def _print_ending(run: Run, status: Status) -> None:
     if status.failure:
-        raise WorkError(f"Run {run.id} did not finish. {status.failure}\nLog: {run.worker_log}")
-    if status.state == "stopped":
+        print(f"grpo-lab: Run {run.id} did not finish. {status.failure}\nLog: {run.worker_log}", file=sys.stderr)
+    elif status.state == "stopped":
         print(f"Stopped. Continue with: grpo-lab resume {run.id}", file=sys.stderr)
-    elif status.state == "finished":
-        print(*status.notes, sep="\n", file=sys.stderr)
+    else:
+        print(*status.notes, *(f"- {finding}" for finding in findings_of(run)), sep="\n", file=sys.stderr)
         if evaluation := stored_evaluation(run):
             print_evaluation(evaluation)
         print(f"Adapter: {run.final_adapter}")
-    return exit_code
+
+
+def rename(run_id: str, name: str) -> None:
+    RunStore().get(run_id).rename(name)
+
+
+def delete(run_id: str) -> None:
+    store = RunStore()
+    store.delete(store.get(run_id))
+
+
+def findings(run_id: str, as_json: bool) -> None:
+    found = findings_of(RunStore().get(run_id))
+    if as_json:
+        print(json.dumps([finding.model_dump() for finding in found], indent=2))
+    else:
+        print("\n".join(f"- {finding}" for finding in found) or "No problem found.")
+
+
+def rollouts(run_id: str, step: int | None, as_json: bool, **wanted: Any) -> None:
+    for record in matching_rollouts(RunStore().get(run_id), step, Filter(**wanted)):
+        print(json.dumps(record))
 
 
 def stop(run_id: str) -> None:
@@ -90,8 +128,11 @@ def list_runs(as_json: bool) -> None:
         ]
         print(json.dumps(entries, indent=2))
     elif listing:
-        rows = [[run.id, status.state, phase_and_count(status.progress), run.config.model] for run, status in listing]
-        print_table([["Run", "State", "Progress", "Model"], *rows])
+        rows = [
+            [run.id, status.state, phase_and_count(status.progress), run.config.model, status.name]
+            for run, status in listing
+        ]
+        print_table([["Run", "State", "Progress", "Model", "Name"], *rows])
     else:
         print("No runs yet. Try: grpo-lab train quickstart")
 
@@ -124,30 +165,56 @@ def baselines(source: str, overrides: list[str], as_json: bool) -> None:
         print_table(policy_table(scores))
 
 
-def evaluate(run_id: str, overrides: list[str], as_json: bool) -> None:
-    run = RunStore().get(run_id)
-    for text in overrides:
-        if not text.strip().startswith(EVALUATION_KEYS):
-            raise InputError(f"--set {text}: an evaluation can change only {', '.join(EVALUATION_KEYS)}")
-    config = override(run.config, overrides)
-    evaluation = stored_evaluation(run, config) or _evaluate_now(run, config)
+def check(source: str, overrides: list[str], as_json: bool) -> None:
+    with tqdm(bar_format="{desc}", leave=False) as line:
+        for news in preflight(RunStore(), load_config(source, overrides)):
+            if isinstance(news, Preflight):
+                report = news
+            else:
+                line.set_description_str(phase_and_count(news))
     if as_json:
-        print(evaluation.model_dump_json(indent=2))
+        print(report.model_dump_json(indent=2))
     else:
-        print_evaluation(evaluation)
+        print_preflight(report)
 
 
-def _evaluate_now(run: Run, config: RunConfig) -> Evaluation:
-    run.latest_checkpoint()
-    check_sources(config.model_copy(update={"adapter": None}))
-    with _explained(), closing(Task(config)) as task:
-        held_out = HeldOut(task.prepare(), config.eval)
-        from engine.evaluation.evaluate import PASSES, evaluate
-        from engine.models.loading import load_base
+def evaluate(run_id: str, as_json: bool, by: list[str], **terms: Any) -> None:
+    run = RunStore().get(run_id)
+    evaluation = _evaluated(run, **terms)
+    pair = (evaluation.judged, evaluation.reference)
+    rows = read_rows(run, evaluation, list(pair)) if by else None
+    slices = {column: slice_table(rows, column, *pair) for column in by if rows}
+    if as_json:
+        extras = {"verdict": evaluation.verdict()} | ({"slices": slices} if slices else {})
+        print(json.dumps(evaluation.model_dump(mode="json") | extras, indent=2))
+    else:
+        print_evaluation(evaluation, *slices.values())
 
-        base = load_base(config.model, config.device, config.precision)
-        with tqdm(total=PASSES, desc="Evaluating", unit="pass", leave=False) as bar:
-            return evaluate(run, held_out, base, lambda done, _: bar.update(done - bar.n))
+
+def report(run_id: str, folder: str, by: list[str], **terms: Any) -> None:
+    run = RunStore().get(run_id)
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be used as a folder: {error.strerror}.") from None
+    with _explained():
+        print(write_report(run, _evaluated(run, **terms), Path(folder), by))
+
+
+def _evaluated(run: Run, overrides: list[str], judge: str, against: list[str], also: list[str]) -> Evaluation:
+    comparison = Comparison(run, with_changes(run, overrides), judge, against, also)
+    if stored := reusable_evaluation(comparison):
+        return stored
+    check_sources(comparison.config.model_copy(update={"adapter": None}))
+    with _explained(), tqdm(desc="Evaluating", unit="pass", leave=False) as bar:
+        from engine.evaluation.evaluate import evaluate
+        from engine.inference.resident import policy_for
+
+        def show(done: int, passes: int) -> None:
+            bar.total = passes
+            bar.update(done - bar.n)
+
+        return evaluate(comparison, lambda choice: policy_for(choice, training=False), show)
 
 
 @contextmanager
@@ -161,8 +228,8 @@ def _explained() -> Iterator[None]:
         raise WorkError(str(explain(error))) from None
 
 
-def push(run_id: str, repo_id: str, public: bool) -> None:
+def push(run_id: str, repo_id: str, public: bool, checkpoint: str) -> None:
     run = RunStore().get(run_id)
     from engine.hub.push import push_run
 
-    print(push_run(run, repo_id, private=not public))
+    print(push_run(run, repo_id, private=not public, checkpoint=checkpoint))

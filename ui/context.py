@@ -1,5 +1,6 @@
 """What every tab is given."""
 
+import secrets
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,7 +8,6 @@ import gradio as gr
 
 from engine.config import RunConfig
 from engine.config_files import load_config
-from engine.errors import InputError
 from engine.hardware import suggested_preset
 from engine.inference.client import Inference
 from engine.runs.run import Run
@@ -21,6 +21,7 @@ class Context:
     tabs: gr.Tabs
     selected: gr.Dropdown  # the run's id, which every tab follows
     open_tab: gr.State  # the label of the last one clicked
+    cloning: gr.State  # set it with `clone`, and Train fills its form
 
     # By default a listener serves one browser at a time, behind a spinner.
     QUIET: ClassVar[dict[str, Any]] = {
@@ -30,10 +31,11 @@ class Context:
     }
 
     def find(self, run_id: str | None) -> Run | None:
-        try:
-            return self.store.get(run_id or "")
-        except InputError:
-            return None
+        return self.store.find(run_id or "")
+
+    def clone(self, run_id: str, changes: dict[str, Any]) -> dict[Any, Any]:
+        # With something new each time, as an equal value would not count as a change.
+        return {self.cloning: (run_id, changes, secrets.token_hex()), self.tabs: gr.update(selected="Train")}
 
     def config_of(self, run_id: str | None) -> RunConfig:
         """Before the first run, Chat and Play use the suggested preset's model and environment."""
@@ -41,5 +43,5 @@ class Context:
         return run.config if run else load_config(suggested_preset())
 
 
-def run_choices(store: RunStore) -> list[str]:
-    return [run.id for run in store.runs()]
+def run_choices(store: RunStore) -> list[tuple[str, str]]:
+    return [(run.label(), run.id) for run in store.runs()]

@@ -8,9 +8,17 @@ import gradio as gr
 from engine.inference.client import Inference
 from engine.runs.store import RunStore
 from ui.context import Context, run_choices
-from ui.tabs import chat, monitor, play, publish, train
+from ui.tabs import chat, evaluate, monitor, play, publish, runs, train
 
-TABS = {"Train": train, "Monitor": monitor, "Chat": chat, "Play": play, "Publish": publish}
+TABS = {
+    "Train": train,
+    "Monitor": monitor,
+    "Evaluate": evaluate,
+    "Chat": chat,
+    "Play": play,
+    "Publish": publish,
+    "Runs": runs,
+}
 HEADING = "<h1>GRPO Lab</h1><p>RL-tune a small model, and learn whether it really improved.</p>"
 
 
@@ -19,9 +27,9 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
         with gr.Row(elem_id="header"):
             gr.HTML(HEADING, scale=1, min_width=320)
             selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
-        open_tab = gr.State()  # outside the Tabs, which would count it as a tab
+        open_tab, cloning = gr.State(), gr.State()  # outside the Tabs, which would count them as tabs
         with gr.Tabs() as tabs:
-            context = Context(store, inference, tabs, selected, open_tab)
+            context = Context(store, inference, tabs, selected, open_tab, cloning)
             for label, module in TABS.items():
                 with gr.Tab(label, id=label) as tab:
                     module.build(context, tab)
@@ -29,9 +37,9 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
 
         def open_page() -> tuple[Any, Any]:
             choices, queue = run_choices(store), store.queue()
-            shown = queue[0].id if queue else next(iter(choices), None)
-            runs = gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)")
-            return runs, gr.update(selected="Monitor") if queue else gr.skip()
+            shown = queue[0].id if queue else choices[0][1] if choices else None
+            listing = gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)")
+            return listing, gr.update(selected="Monitor") if queue else gr.skip()
 
         page.load(open_page, outputs=[selected, tabs], **context.QUIET)
         # Runs also come from the command line and other browsers.

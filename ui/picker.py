@@ -5,8 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from engine.inference.choices import base_choice, checkpoint_names, choose
-from engine.inference.messages import ModelChoice
+from engine.runs.choices import ModelChoice, base_choice, checkpoint_names, choose
 from ui.context import Context, run_choices
 
 

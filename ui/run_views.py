@@ -1,8 +1,9 @@
-"""A run's status, evaluation and newest groups as HTML."""
+"""A run's status, findings, preflight and groups as HTML."""
 
 from typing import Any
 
-from engine.evaluation.result import Evaluation, policy_table
+from engine.diagnosis.finding import Finding, as_overrides
+from engine.diagnosis.preflight import Preflight
 from engine.runs.run import Run
 from engine.runs.status import Status
 from ui.markup import (
@@ -10,17 +11,13 @@ from ui.markup import (
     join,
     layer_labels,
     note,
-    policy_label,
     prompt_box,
     reply_cell,
     score_cell,
     table,
     tag,
 )
-from ui.wording import pace, phase_and_count
-
-GROUPS_SHOWN = 4
-ROLLOUTS_SHOWN = 32
+from ui.wording import duration, pace, phase_and_count, preflight_facts, preflight_layers
 
 
 def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
@@ -31,7 +28,8 @@ def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
     elif running and run.stop_requested:
         headline += " · stopping after this step"
     elif status.state == "finished":
-        headline = f"{run.saved_step():,} GRPO steps. Try it in Chat and Play, or publish it."
+        took = f" in {duration(status.seconds_spent)}" if status.seconds_spent else ""
+        headline = f"{run.steps_done():,} GRPO steps{took}. Look closer in Evaluate, Chat and Play."
     parts = [tag("p", tag("span", status.state, css=f"state {status.state}"), tag("strong", headline))]
     if running:
         parts += [
@@ -49,50 +47,47 @@ def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
     return tag("div", *parts, css="card")
 
 
-def evaluation_view(evaluation: Evaluation) -> Html:
-    header, *rows = policy_table(evaluation.policies, evaluation.trained_vs)
-    layers = list(evaluation.policies["trained"].layers)
-    shown = {name: score for name, score in evaluation.policies.items() if not name.startswith("exploit/")}
-    figures = [
-        [figure, *(score_cell(score.figures.get(figure)) for score in shown.values())]
-        for figure in evaluation.policies["trained"].figures
-    ]
-    details = join(
-        table(
-            [*header[: -len(layers)], *layer_labels(layers)],
-            [[policy_label(name), *rest] for name, *rest in rows],
-        ),
-        table(["Figure", *map(policy_label, shown)], figures) if figures else "",
-    )
+def findings_view(findings: list[Finding]) -> Html:
+    return join(*map(_finding_view, findings))
+
+
+def _finding_view(finding: Finding) -> Html:
+    changes = [tag("code", text) for text in as_overrides(finding.changes)]
+    parts = (tag("strong", finding.title), tag("p", finding.evidence), tag("p", finding.remedy, *changes))
+    return tag("div", *parts, css="finding")
+
+
+def preflight_view(report: Preflight) -> Html:
+    header, *rows = preflight_layers(report)
+    labels = layer_labels(list(report.layers))
+    layers = table(header, [[label, *row[1:]] for label, row in zip(labels, rows, strict=True)])
     return tag(
         "div",
-        tag("h3", "Did it improve?"),
-        note(evaluation.verdict(), "good" if evaluation.improved else "plain"),
-        table(
-            ["Where the gain came from", "Difference"],
-            [[name, str(gain)] for name, gain in evaluation.credits().items()],
-        ),
-        tag("details", tag("summary", "Every policy, layer and figure"), details),
-        tag("p", evaluation.method(), css="muted"),
+        tag("h3", "Will it learn?"),
+        note(report.verdict(), "plain" if report.findings else "good"),
+        findings_view(report.findings),
+        tag("div", layers, table(["Measured", ""], preflight_facts(report)), css="cards"),
+        tag("p", " ".join(report.notes), css="muted"),
         css="card",
     )
 
 
-def groups_view(record: dict[str, Any], layers: list[str]) -> Html:
-    groups = record["groups"][:GROUPS_SHOWN]
-    title = f"Newest groups: step {record['step']}, {len(groups)} of {len(record['groups'])}"
-    return join(tag("h3", title), tag("div", *(group_view(group, layers) for group in groups), css="cards"))
-
-
 def group_view(group: dict[str, Any], layers: list[str]) -> Html:
+    """Best first, with rollouts that are the same in every way on one row."""
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for rollout in sorted(group["rollouts"], key=lambda rollout: -rollout["advantage"]):
+        alike.setdefault(str(rollout), []).append(rollout)
     rows = [
         [
-            join(*(reply_cell(reply["text"], reply["finished"]) for reply in rollout["replies"])),
-            f"{rollout['advantage']:+.2f}",
+            join(
+                *(reply_cell(reply["text"], reply["finished"]) for reply in rollout["replies"]),
+                tag("span", f" × {len(others) + 1}", css="muted") if others else "",
+            ),
+            f"{rollout['advantage']:+z.2f}",
             score_cell(rollout["total"]),
             *(score_cell(rollout["layers"].get(name)) for name in layers),
         ]
-        for rollout in sorted(group["rollouts"][:ROLLOUTS_SHOWN], key=lambda rollout: -rollout["advantage"])
+        for rollout, *others in alike.values()
     ]
     header = ["Completion", "Adv.", "Total", *layer_labels(layers)]
     return tag("div", prompt_box(group["prompt"]), table(header, rows), css="card")

@@ -5,10 +5,11 @@ import time
 
 from tqdm import tqdm
 
-from engine.evaluation.result import Evaluation, policy_table
+from engine.diagnosis.preflight import Preflight
+from engine.evaluation.result import Evaluation
 from engine.runs.run import Run
 from engine.runs.status import ACTIVE, Status
-from ui.wording import pace, phase_and_count
+from ui.wording import pace, phase_and_count, preflight_facts, preflight_layers
 
 POLL_SECONDS = 0.2
 LOG_SECONDS = 10  # between lines, when stderr is a file and cannot be redrawn
@@ -20,11 +21,19 @@ def print_table(rows: list[list[str]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def print_evaluation(evaluation: Evaluation) -> None:
-    print_table(policy_table(evaluation.policies, evaluation.trained_vs))
+def print_evaluation(evaluation: Evaluation, *slices: list[list[str]]) -> None:
+    credits = [[name, str(gain)] for name, gain in evaluation.credits().items()]
+    for rows in filter(None, [evaluation.table(), evaluation.figures_table(), *slices, credits]):
+        print_table(rows)
+        print()
+    print(f"{evaluation.method()}\n{evaluation.verdict()}")
+
+
+def print_preflight(report: Preflight) -> None:
+    print_table(preflight_layers(report))
     print()
-    print_table([[name, str(gain)] for name, gain in evaluation.credits().items()])
-    print(f"\n{evaluation.method()}\n{evaluation.verdict()}")
+    print_table(preflight_facts(report))
+    print("", *report.notes, *(f"- {finding}" for finding in report.findings), report.verdict(), sep="\n")
 
 
 def watch(run: Run) -> Status:

@@ -209,6 +209,10 @@ class Environment(ABC):
         """Which of "answers" and "demonstrations" it lacks, and the remedy."""
         return {"answers": "This environment has none"}
 
+    def identities(self, problem: Problem) -> set[str]:
+        """What marks a problem as the same one in a task with other options, where it may have been trained on."""
+        return set()
+
     def table(self) -> list[list[str]]:
         """A header and the first rows, for a preview."""
         return []

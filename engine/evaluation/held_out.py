@@ -1,38 +1,31 @@
 """Running any policy on the held-out problems, and the scripted baselines."""
 
-from collections.abc import Sequence
-from statistics import fmean
-from typing import NamedTuple
-
-from pydantic import BaseModel
+from collections.abc import Sequence, Set
+from contextlib import closing
+from itertools import count, islice
 
 from engine.config import Eval
-from engine.envs.contract import Problem, Reply
+from engine.envs.contract import Problem, Reply, prompt_text
 from engine.errors import InputError
-from engine.rollouts.collector import Actor, Rollout, collect
+from engine.evaluation.trials import Attempt, Case, Trial
+from engine.rollouts.collector import Actor, Group, Rollout, collect
 from engine.rollouts.scripted import fixed_actor, scripted_actor
 from engine.task import Task
 
-SAMPLING_SEED = 0  # the same for every policy and run, so that comparisons are paired
+CELL_CHARACTERS = 200
 
 
-class PolicyScore(BaseModel):
-    mean: float
-    layers: dict[str, float | None]
-    figures: dict[str, float]
-    reply: str | None = None  # the constant policy's
-
-
-class Trial(NamedTuple):
-    """A policy's result on each problem."""
-
-    totals: list[float]
-    layers: dict[str, list[float | None]]
-    score: PolicyScore
+def evaluation_size(task: Task) -> int:
+    """Problems in the evaluation that ends a run; 0 if it has none."""
+    settings = task.config.eval
+    available = task.env.held_out_size(settings.split)
+    size = settings.episodes if available is None else min(available, settings.episodes)
+    return size if size > 1 else 0
 
 
 class HeldOut:
-    def __init__(self, task: Task, settings: Eval) -> None:
+    def __init__(self, task: Task, settings: Eval, trained_on: Set[str] = frozenset()) -> None:
+        """A problem is left out if one of its identities is in `trained_on`."""
         if not settings.episodes:
             raise InputError("eval.episodes: is 0, so there are no held-out problems. Add --set eval.episodes=200.")
         self.task, self.env, self.weights = task, task.env, task.weights
@@ -41,50 +34,71 @@ class HeldOut:
             raise InputError(
                 f"eval.split: no row is held out for {settings.split}. Add rows, or raise env.test_fraction."
             )
+        offered = (self.env.problem(settings.split, index) for index in islice(count(), available))
+        self.states: list[Problem] = []
+        self.left_out = 0
+        for state in offered:
+            if trained_on and self.env.identities(state) & trained_on:
+                self.left_out += 1
+                continue
+            self.states.append(state)
+            if len(self.states) == settings.episodes:
+                break
         self.whole_episodes = self.env.whole_episodes if settings.mode == "auto" else settings.mode == "episodes"
-        count = min(settings.episodes, available or settings.episodes)
         mode = "episodes" if self.whole_episodes else "decisions"
-        self.settings = settings.model_copy(update={"episodes": count, "mode": mode})
-        self.states = [self.env.problem(settings.split, index) for index in range(count)]
+        self.settings = settings.model_copy(update={"episodes": len(self.states), "mode": mode})
         self.problems = [Problem(state.seed) for state in self.states] if self.whole_episodes else self.states
 
+    def cases(self) -> list[Case]:
+        if not self.env.repeatable:  # no two policies met the same one
+            return [Case(prompt="", answer=None, columns={})] * len(self.problems)
+        return [self._case(problem) for problem in self.problems]
+
     def trial(self, actor: Actor) -> Trial:
-        rollouts = self._roll_out(actor, self.problems, None if self.whole_episodes else 1)
-        totals = [rollout.total(self.weights) for rollout in rollouts]
-        scores = [rollout.layers for rollout in rollouts]
-        layers = {name: [each.get(name) for each in scores] for name in self.weights}
-        figures = self.env.figures([turn.outcome for rollout in rollouts for turn in rollout.turns])
-        means = {name: _mean_where_given(values) for name, values in layers.items()}
-        return Trial(totals, layers, PolicyScore(mean=fmean(totals), layers=means, figures=dict(figures)))
+        groups = self._roll_out(actor, self.problems, None if self.whole_episodes else 1, self.settings.samples)
+        outcomes = [turn.outcome for group in groups for rollout in group.rollouts for turn in rollout.turns]
+        attempts = [[self._attempt(rollout) for rollout in group.rollouts] for group in groups]
+        return Trial(attempts=attempts, figures=dict(self.env.figures(outcomes)))
+
+    def scripted_names(self) -> list[str]:
+        return [*(["constant"] if self.env.constant_replies(self.problems) else []), *self.env.scripted_policies()]
+
+    def scripted_trial(self, name: str) -> Trial:
+        if name != "constant":
+            return self.trial(scripted_actor(self.env.scripted_policies()[name]))
+        # Chosen in hindsight on these very problems, which makes it the hardest fixed reply to beat.
+        trials = (
+            self.trial(fixed_actor(Reply(text))).model_copy(update={"reply": text})
+            for text in self.env.constant_replies(self.problems)
+        )
+        return max(trials, key=lambda trial: sum(trial.totals))
 
     def baselines(self) -> dict[str, Trial]:
-        constant = self.best_constant()
-        scripted = self.env.scripted_policies()
-        trials = {name: self.trial(scripted_actor(policy)) for name, policy in scripted.items()}
-        return ({"constant": constant} if constant else {}) | trials
-
-    def best_constant(self) -> Trial | None:
-        """Chosen in hindsight on these very problems, which makes it the hardest fixed reply to beat."""
-        trials = []
-        for text in self.env.constant_replies(self.problems):
-            trials.append(self.trial(fixed_actor(Reply(text))))
-            trials[-1].score.reply = text
-        return max(trials, key=lambda trial: trial.score.mean, default=None)
+        return {name: self.scripted_trial(name) for name in self.scripted_names()}
 
     def totals_with_own_and_swapped_prompts(self, greedy: Actor) -> tuple[list[float], list[float]]:
         """One decision in each state, then the same with each state shown its neighbour's prompt."""
-        own = self._roll_out(greedy, self.states, 1)
+        own = [group.rollouts[0] for group in self._roll_out(greedy, self.states, 1)]
         responses = [rollout.turns[0].response for rollout in own]
         # A greedy reply depends on the prompt alone, so moving the replies moves the prompts.
         moved = iter(responses[1:] + responses[:1])
         swapped = self._roll_out(lambda requests: [next(moved) for _ in requests], self.states, 1)
-        return [each.total(self.weights) for each in own], [each.total(self.weights) for each in swapped]
+        return [each.total(self.weights) for each in own], [each.rollouts[0].total(self.weights) for each in swapped]
 
-    def _roll_out(self, actor: Actor, problems: Sequence[Problem], horizon: int | None) -> list[Rollout]:
-        groups = collect(self.task, problems, actor, seed=SAMPLING_SEED, horizon=horizon)
-        return [group.rollouts[0] for group in groups]
+    def _roll_out(self, actor: Actor, problems: Sequence[Problem], turns: int | None, samples: int = 1) -> list[Group]:
+        return collect(self.task, problems, actor, seed=self.settings.seed, samples=samples, horizon=turns)
 
+    def _attempt(self, rollout: Rollout) -> Attempt:
+        replies, layers = [turn.response.reply for turn in rollout.turns], rollout.layers
+        return Attempt(
+            replies=[reply.text for reply in replies],
+            finished=all(reply.finished for reply in replies),
+            layers={name: layers.get(name) for name in self.weights},
+            total=rollout.total(self.weights),
+        )
 
-def _mean_where_given(values: list[float | None]) -> float | None:
-    given = [value for value in values if value is not None]
-    return fmean(given) if given else None
+    def _case(self, problem: Problem) -> Case:
+        with closing(self.env.replay(problem)) as episode:
+            cells = (episode.columns or {}).items()
+            columns = {name: "" if value is None else str(value)[:CELL_CHARACTERS] for name, value in cells}
+            return Case(prompt=prompt_text(episode.observe()), answer=episode.answer, columns=columns)

@@ -1,89 +1,131 @@
-"""An evaluation's result, where it is kept, and what it says in words. Imports no torch."""
+"""An evaluation's result, and what it says in words and tables. Imports no torch."""
 
-import hashlib
-import json
-from pathlib import Path
 from textwrap import shorten
+from typing import Any
 
 from pydantic import BaseModel
 
-from engine.config import Eval, RunConfig
-from engine.config_files import flatten
-from engine.evaluation.held_out import PolicyScore
-from engine.evaluation.statistics import Interval
-from engine.runs.run import Run
+from engine.config import Eval
+from engine.evaluation.statistics import Interval, Tally
+from engine.evaluation.trials import PolicyScore
 
 
 class Evaluation(BaseModel):
-    step: int  # of the checkpoint that is "trained"
+    """Where a field says trained and start, read `judged` and `reference`: those are their usual values."""
+
+    step: int  # of the run's latest checkpoint
     settings: Eval
+    changes: dict[str, Any] = {}  # from the run's own settings
     paired: bool = True
+    judged: str = "trained"
+    reference: str = "start"
     policies: dict[str, PolicyScore]
     trained_vs: dict[str, Interval]
-    start_vs_base: Interval  # the credit of the warm start or the starting adapter
+    tallies: dict[str, Tally] = {}
+    start_vs_base: Interval | None  # the credit of the warm start or the starting adapter
     trained_vs_start_by_layer: dict[str, Interval]  # unweighted
     prompt_use: Interval | None  # greedy reward with its own prompts, less that with other states' prompts
+    success_layer: str | None = None
+    best_step: int | None = None
+    left_out: int = 0  # held-out problems that one of the models had trained on
+    cases_file: str | None = None
+    trial_files: dict[str, str] = {}  # by policy
+    other_tasks: dict[str, "Evaluation"] = {}
+
+    @property
+    def gain(self) -> Interval:
+        return self.trained_vs[self.reference]
+
+    @property
+    def regressions(self) -> dict[str, Interval]:
+        return {name: other.gain for name, other in self.other_tasks.items() if other.gain.high < 0}
 
     @property
     def improved(self) -> bool:
-        return all(gain.low > 0 for name, gain in self.trained_vs.items() if name in ("start", "constant"))
+        gains = [gain for name, gain in self.trained_vs.items() if name in (self.reference, "constant")]
+        return all(gain.low > 0 for gain in gains) and not self.regressions
 
     def verdict(self) -> str:
-        gain = self.trained_vs["start"]
-        sentence = f"After GRPO the model is {_compared(gain)} its start ({gain})"
-        if constant := self.trained_vs.get("constant"):
-            sentence += f", and {_compared(constant)} the best constant reply ({constant})"
-        return sentence + ("." if self.paired else ". The comparison is unpaired.")
+        subject = "After GRPO the model" if self.judged == "trained" else f"“{self.judged}”"
+        own_start = self.reference == "start" and self.judged == "trained"
+        rivals = {self.reference: "its start" if own_start else f"“{self.reference}”"}
+        rivals["constant"] = "the best constant reply"
+        parts = [_compared(self.trained_vs[name], words) for name, words in rivals.items() if name in self.trained_vs]
+        sentence = f"{subject} is {', and '.join(parts)}"
+        if self.regressions:
+            sentence += f", but it is worse on {' and '.join(f'{n} ({gain})' for n, gain in self.regressions.items())}"
+        return sentence + ("." if self.paired else "; the comparison is unpaired.")
 
     def method(self) -> str:
+        settings = self.settings
         pairing = "paired differences" if self.paired else "unpaired differences, as the environment ignores seeds"
-        unit = "problems" if self.settings.mode == "decisions" else "episodes"
-        decoding = "greedy decoding" if self.settings.greedy else "sampled as in training"
-        return (
-            f"Step {self.step}, on {self.settings.episodes} held-out {unit} ({self.settings.split} "
-            f"split), {decoding}. Brackets are 95% intervals on {pairing}."
-        )
+        unit = "problems" if settings.mode == "decisions" else "episodes"
+        as_in_training = not any(key.startswith("sampling.") for key in self.changes)
+        decoding = "greedy decoding" if settings.greedy else "sampled as in training" if as_in_training else "sampled"
+        changed = [f"{key} = {value}" for key, value in self.changes.items() if not key.startswith("eval.")]
+        sentences = [
+            f"Step {self.step}, on {settings.episodes} held-out {unit} ({settings.split} split), {decoding}"
+            + (f", {settings.samples} samples each." if settings.samples > 1 else "."),
+            f"Changed from the run: {', '.join(changed)}." if changed else "",
+            f"Brackets are 95% intervals on {pairing}.",
+            f"A success is a score of 1 on {self.success_layer}." if self.success_layer else "",
+            f"Left out: {self.left_out:,} that one of the models had trained on." if self.left_out else "",
+            f"Best is step {self.best_step}, chosen on validation problems." if "best" in self.policies else "",
+            "Those overlap these, which flatters it." if "best" in self.policies and settings.split != "test" else "",
+        ]
+        return " ".join(filter(None, sentences))
 
     def credits(self) -> dict[str, Interval]:
-        return {
+        by_grpo = (self.judged, self.reference) == ("trained", "start")
+        pair = f"{self.judged} − {self.reference}"
+        source = "GRPO" if by_grpo else pair
+        credits = {
             "Before GRPO (start − base)": self.start_vs_base,
-            "GRPO (trained − start)": self.trained_vs["start"],
-            **{f"GRPO on {name}, unweighted": gain for name, gain in self.trained_vs_start_by_layer.items()},
-            **({"Use of the prompt (greedy; own − swapped prompts)": self.prompt_use} if self.prompt_use else {}),
+            f"GRPO ({pair})" if by_grpo else pair: self.gain,
+            **{f"{source} on {name}, unweighted": gain for name, gain in self.trained_vs_start_by_layer.items()},
+            "Use of the prompt (greedy; own − swapped prompts)": self.prompt_use,
+            **{f"{source} on the task {name}": other.gain for name, other in self.other_tasks.items()},
         }
+        return {name: gain for name, gain in credits.items() if gain}
+
+    def table(self) -> list[list[str]]:
+        """For the terminal, the page, the report and the model card alike."""
+        judged = self.judged.capitalize() if self.judged == "trained" else self.judged
+        columns: dict[str, dict[str, Any]] = {f"{judged} − this": self.trained_vs, "Wins / ties / losses": self.tallies}
+        return policy_table(self.policies, {title: cells for title, cells in columns.items() if cells})
+
+    def figures_table(self) -> list[list[str]]:
+        """The environment's own; empty if it has none."""
+        shown = {name: score.figures for name, score in self.policies.items() if not name.startswith("exploit/")}
+        names = dict.fromkeys(name for figures in shown.values() for name in figures)
+        rows = [[name, *(_number(figures.get(name)) for figures in shown.values())] for name in names]
+        return [["Figure", *shown], *rows] if rows else []
 
 
-def _compared(difference: Interval) -> str:
-    if difference.low > 0:
-        return "better than"
-    return "worse than" if difference.high < 0 else "not distinguishable from"
+def _compared(difference: Interval, rival: str) -> str:
+    if difference.low > 0 or difference.high < 0:
+        return f"{'better' if difference.low > 0 else 'worse'} than {rival} ({difference})"
+    return f"not distinguishable from {rival} at this sample size ({difference})"
 
 
-def policy_table(policies: dict[str, PolicyScore], trained_vs: dict[str, Interval] | None = None) -> list[list[str]]:
-    """A header and a row for each policy, for the terminal, the page and the model card alike."""
+def policy_table(policies: dict[str, PolicyScore], columns: dict[str, dict[str, Any]] | None = None) -> list[list[str]]:
+    """A header and a row for each policy. `columns` are further ones, by title and policy. Layers come last."""
+    columns = columns or {}
     layers = list(next(iter(policies.values())).layers) if policies else []
-    table = [["Policy", "Reward", *(["Trained − this"] if trained_vs else []), *layers]]
+    ks = sorted({k for score in policies.values() for k in score.pass_at})
+    table = [["Policy", "Reward", *columns, *("Success" if k == 1 else f"pass@{k}" for k in ks), *layers]]
     for name, score in policies.items():
         table.append(
             [
                 f"{name} ({shorten(score.reply, 40, placeholder='…')})" if score.reply else name,
-                f"{score.mean:.3f}",
-                *([str(trained_vs.get(name, ""))] if trained_vs else []),
-                *("–" if mean is None else f"{mean:.3f}" for mean in score.layers.values()),
+                _number(score.mean),
+                *(str(cells.get(name, "")) for cells in columns.values()),
+                *(f"{score.pass_at[k]:.1%}" if k in score.pass_at else "–" for k in ks),
+                *map(_number, score.layers.values()),
             ]
         )
     return table
 
 
-def result_file(run: Run, config: RunConfig, step: int) -> Path:
-    # Named by what differs from the run's own settings, which a release with more settings leaves the same.
-    own = flatten(run.config.model_dump())
-    changes = sorted((key, value) for key, value in flatten(config.model_dump()).items() if own.get(key) != value)
-    suffix = f"-{hashlib.sha256(json.dumps(changes).encode()).hexdigest()[:12]}" if changes else ""
-    return run.folder / "evaluations" / f"{step}{suffix}.json"
-
-
-def stored_evaluation(run: Run, config: RunConfig | None = None) -> Evaluation | None:
-    """Of the latest checkpoint, with these settings or else the run's own."""
-    path = result_file(run, config or run.config, run.saved_step())
-    return Evaluation.model_validate_json(path.read_bytes()) if path.exists() else None
+def _number(value: float | None) -> str:
+    return "–" if value is None else f"{value:z.3f}"

@@ -5,14 +5,17 @@ import re
 from huggingface_hub import ModelCardData
 
 from engine.config import RunConfig
-from engine.evaluation.result import Evaluation, policy_table
+from engine.evaluation.result import Evaluation
 
 CONFIG_FILE = "grpo_lab_config.toml"
 CURVES_FILE = "curves.png"
 
 
-def write_card(config: RunConfig, repo_id: str, step: int, evaluation: Evaluation | None, base_is_on_hub: bool) -> str:
-    """`config` must already be free of local paths."""
+def write_card(
+    config: RunConfig, repo_id: str, steps: tuple[int, int], evaluation: Evaluation | None, base_is_on_hub: bool
+) -> str:
+    """`config` must already be free of local paths. `steps` are the warm start's and GRPO's."""
+    warm_steps, step = steps
     metadata = ModelCardData(
         base_model=config.model if base_is_on_hub else None,
         library_name="peft",
@@ -21,7 +24,7 @@ def write_card(config: RunConfig, repo_id: str, step: int, evaluation: Evaluatio
     )
     origins = [
         *([f"from the adapter {as_text(config.adapter)}"] if config.adapter else []),
-        *([f"after {config.warm_start.steps} supervised warm-start steps"] if config.warm_start.steps else []),
+        *([f"after {warm_steps} supervised warm-start steps"] if warm_steps else []),
     ]
     local = "" if base_is_on_hub else " (a local folder, not published here)"
     weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.weights.items())
@@ -59,9 +62,7 @@ tokenizer = AutoTokenizer.from_pretrained({repo_id!r})
 
 
 def _evaluation(evaluation: Evaluation) -> str:
-    header, *rows = (
-        [as_text(cell) for cell in row] for row in policy_table(evaluation.policies, evaluation.trained_vs)
-    )
+    header, *rows = ([as_text(cell) for cell in row] for row in evaluation.table())
     table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
     credits = "\n".join(f"- {as_text(name)}: {gain}" for name, gain in evaluation.credits().items())
     return f"{evaluation.verdict()}\n\n{table}\n\n{credits}\n\n{evaluation.method()}"

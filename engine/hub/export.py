@@ -4,10 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
-from engine.config_files import to_toml, with_paths
-from engine.evaluation.result import stored_evaluation
+from engine.config_files import to_toml, without_local_paths
+from engine.evaluation.stored import stored_evaluation
 from engine.hub.card import CONFIG_FILE, CURVES_FILE, write_card
 from engine.hub.curves_image import save_curves
+from engine.runs.choices import step_named
 from engine.runs.curves import charts_of
 from engine.runs.run import Run
 
@@ -15,10 +16,10 @@ from engine.runs.run import Run
 PATH_KEYS = ("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
 
 
-def export_run(run: Run, folder: Path, repo_id: str) -> None:
-    """The latest checkpoint's adapter, with the tokenizer, config, curves, metrics and card."""
-    step, checkpoint = run.latest_checkpoint()
-    config = with_paths(run.config, lambda source: Path(source).name if Path(source).is_absolute() else source)
+def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained") -> None:
+    """A checkpoint's adapter, with the tokenizer, config, curves, metrics and card."""
+    step = step_named(run, name)
+    checkpoint, config = run.checkpoints()[step], without_local_paths(run.config)
 
     shutil.copytree(run.start_adapter, folder, dirs_exist_ok=True)  # for its tokenizer
     for file in checkpoint.glob("adapter_*"):
@@ -30,7 +31,11 @@ def export_run(run: Run, folder: Path, repo_id: str) -> None:
     save_curves(charts_of(run), folder / CURVES_FILE)
     (folder / CONFIG_FILE).write_text(to_toml(config), encoding="utf-8")
     card = write_card(
-        config, repo_id, step, stored_evaluation(run), base_is_on_hub=not Path(run.config.model).is_absolute()
+        config,
+        repo_id,
+        (run.steps_done("warm_start"), step),
+        stored_evaluation(run, name),
+        base_is_on_hub=not Path(run.config.model).is_absolute(),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
 

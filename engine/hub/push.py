@@ -11,16 +11,19 @@ from huggingface_hub.utils import validate_repo_id
 from engine.errors import InputError, WorkError
 from engine.failures import SIGN_IN
 from engine.hub.export import export_run
+from engine.runs.choices import step_named
 from engine.runs.run import Run
 
 
-def push_run(run: Run, repo_id: str, private: bool = True, token: str | None = None) -> str:
+def push_run(
+    run: Run, repo_id: str, private: bool = True, token: str | None = None, checkpoint: str = "trained"
+) -> str:
     """Returns the repository's URL. Without `token`, the machine's own sign-in is used."""
     try:
         validate_repo_id(repo_id)
     except ValueError:
         raise InputError(f"{repo_id!r} is not a repository id like your-name/my-adapter.") from None
-    step, _ = run.latest_checkpoint()
+    step = step_named(run, checkpoint)
     token = token or get_token()
     if not token:
         raise InputError(f"Pushing needs a Hugging Face token with write access: {SIGN_IN}.")
@@ -30,7 +33,7 @@ def push_run(run: Run, repo_id: str, private: bool = True, token: str | None = N
     try:
         repo = _open_repository(api, repo_id, private)
         with tempfile.TemporaryDirectory() as scratch:
-            export_run(run, Path(scratch), repo.repo_id)
+            export_run(run, Path(scratch), repo.repo_id, checkpoint)
             files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
             operations = [CommitOperationAdd(path.relative_to(scratch).as_posix(), path) for path in files]
             api.create_commit(repo.repo_id, operations, commit_message=f"Add GRPO step {step} of {run.id}")

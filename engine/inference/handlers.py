@@ -10,11 +10,10 @@ from engine.config import Eval, RunConfig
 from engine.envs.contract import Episode, Problem, Reply, messages_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut
-from engine.inference.choices import start_choice
 from engine.inference.messages import (
     BenchRequest,
     ChatRequest,
-    ModelChoice,
+    EvaluateRequest,
     PlayersRequest,
     PlayRequest,
     PreviewRequest,
@@ -29,6 +28,7 @@ from engine.rollouts.advantages import advantages
 from engine.rollouts.collector import Actor, Response, Turn, add_group_layers, collect
 from engine.rollouts.records import group_record
 from engine.rollouts.scripted import fixed_actor, scripted_actor
+from engine.runs.choices import ModelChoice, outside_choice
 from engine.settling import settle
 from engine.task import Task
 
@@ -58,6 +58,11 @@ def handle(request: Request, training: bool, send: Send) -> None:
             # A fresh task, as the code and the data may have been edited since the last try.
             with closing(Task(settle(request.config))) as task:
                 send(_bench(task.prepare(quick=True), request, training))
+        case EvaluateRequest(comparison):
+            from engine.evaluation.evaluate import evaluate
+            from engine.inference.resident import policy_for
+
+            evaluate(comparison, lambda choice: policy_for(choice, training), lambda *progress: send(progress))
 
 
 @contextmanager
@@ -124,7 +129,7 @@ def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str,
         actor: Actor = lambda requests: [Response(Reply(next(typed))) for _ in requests]  # noqa: E731
         samples = len(request.completions)
     else:
-        actor = _actor(task, start_choice(config), False, training)
+        actor = _actor(task, outside_choice(config, config.adapter), False, training)
         samples = config.sampling.num_generations
     horizon = 1 if request.completions else task.env.horizon
     (group,) = collect(task, [problem], actor, seed=request.seed, samples=samples, horizon=horizon)
@@ -144,5 +149,4 @@ def _actor(task: Task, player: ModelChoice | Scripted | Reply, greedy: bool, tra
         return model_actor(policy_for(player, training), Decoding.of(task.config.sampling, greedy))
     if player.name != "constant":
         return scripted_actor(task.env.scripted_policies()[player.name])
-    constant = HeldOut(task, Eval(split="validation")).best_constant()
-    return fixed_actor(Reply(str(constant and constant.score.reply)))
+    return fixed_actor(Reply(str(HeldOut(task, Eval(split="validation")).scripted_trial("constant").reply)))

@@ -1,19 +1,12 @@
 """What the web server asks of the inference process, and what comes back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from engine.config import RunConfig
 from engine.envs.contract import Message, Outcome, Reply
+from engine.evaluation.comparison import Comparison
 from engine.models.decoding import Decoding
-
-
-class ModelChoice(NamedTuple):
-    model: str
-    adapter: str | None
-    device: str
-    precision: str
-    template_arguments: dict[str, Any]
-    label: str  # says exactly which weights these are
+from engine.runs.choices import ModelChoice
 
 
 class Scripted(NamedTuple):
@@ -68,6 +61,12 @@ class BenchRequest(NamedTuple):
     seed: int = 0
 
 
+class EvaluateRequest(NamedTuple):
+    """Streams the passes done and the passes in all. The result is then in the run's folder."""
+
+    comparison: Comparison
+
+
 class Scene(NamedTuple):
     turn: tuple[Reply, Outcome] | None  # the one that led here
     prompt: str | None  # None once the episode is over
@@ -75,4 +74,6 @@ class Scene(NamedTuple):
     revealed_picture: str
 
 
-Request = ChatRequest | PlayRequest | SamplePromptRequest | PlayersRequest | PreviewRequest | BenchRequest
+Request = (
+    ChatRequest | PlayRequest | SamplePromptRequest | PlayersRequest | PreviewRequest | BenchRequest | EvaluateRequest
+)

@@ -28,6 +28,7 @@ from transformers.pytorch_utils import Conv1D
 from engine.config import Lora
 from engine.errors import InputError
 from engine.models.policy import Policy
+from engine.models.same_model import is_same_model
 
 ADAPTER = "default"
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -45,7 +46,7 @@ def with_new_adapter(base: Policy, settings: Lora, seed: int) -> Policy:
     return _adapted(base, config)
 
 
-def with_adapter(base: Policy, source: str | Path, trainable: bool = False) -> Policy:
+def with_adapter(base: Policy, source: str | Path, trainable: bool = False, check_base: bool = False) -> Policy:
     """`source` is a folder or a Hub id. An adapter that does not fit is refused, never half loaded."""
     config = PeftConfig.from_pretrained(str(source))
     if reason := _why_unusable(config):
@@ -63,6 +64,11 @@ def with_adapter(base: Policy, source: str | Path, trainable: bool = False) -> P
         raise InputError(
             f"adapter: {source}, made for {made_for}, does not fit {base.model.name_or_path}: {error}"
         ) from None
+    if check_base and made_for and not is_same_model(made_for, base.model.name_or_path):
+        raise InputError(
+            f"adapter: {source} was made for {made_for}, not {base.model.name_or_path}. Use that model or, if they "
+            "are the same under two names, set check_adapter_base to false."
+        )
     set_peft_model_state_dict(policy.model, weights)
     return policy
 

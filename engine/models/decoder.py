@@ -30,16 +30,15 @@ class _Stores(NamedTuple):
 
 class SharedPrefixDecoder:
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> None:
+        """It begins with a row for each prompt."""
         self.model = model
         device = model.device
         # bf16 products with a handful of queries are several times slower than fp32 on a CPU.
         self.dtype = torch.float32 if device.type == "cpu" else model.dtype
 
-        numbers: dict[tuple[int, ...], int] = {}
-        row_prompts = [numbers.setdefault(tuple(prompt), len(numbers)) for prompt in prompts]
-        tree = build_tree(list(numbers))
+        tree = build_tree(prompts)
         trunk = min(shared_length(tree.paths[0], path) for path in tree.paths)
-        stem_nodes = np.full((len(numbers), max(map(len, tree.paths)) - trunk), -1)
+        stem_nodes = np.full((len(prompts), max(map(len, tree.paths)) - trunk), -1)
         for stem, path in zip(stem_nodes, tree.paths, strict=True):
             stem[: len(path) - trunk] = path[trunk:]
         stems = torch.from_numpy(stem_nodes).to(device)
@@ -53,11 +52,11 @@ class SharedPrefixDecoder:
                 layers.append(_Stores(tensor[:, :trunk].clone(), tensor[:, stems], nothing_yet))
 
         hidden = tree_forward(model, tree, keep)
-        self.hidden = hidden[[int(tree.paths[prompt][-1]) for prompt in row_prompts]]
+        self.hidden = hidden[[int(path[-1]) for path in tree.paths]]
         self.positions = torch.tensor([len(prompt) for prompt in prompts], device=device)
         self.stem_bias = torch.where(stems >= 0, 0.0, -torch.inf).to(self.dtype)[:, None]
         self.length = 0
-        self._seat_rows(row_prompts)
+        self._seat_rows(list(range(len(prompts))))
 
     def logits(self) -> Tensor:
         return self.model.get_output_embeddings()(self.hidden)
@@ -69,6 +68,7 @@ class SharedPrefixDecoder:
         self.length += 1
 
     def keep_rows(self, rows: list[int]) -> None:
+        """A row that is named twice forks."""
         self.positions = self.positions[rows]
         self._rebuild_sampled(rows, self.keys[0].sampled.shape[2])
         self._seat_rows([self.row_prompts[row] for row in rows])

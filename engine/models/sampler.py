@@ -71,20 +71,24 @@ class _Draws:
         tokens = self.completions[row]
         return not tokens or (tokens[-1] not in self.stop_ids and len(tokens) < self.decoding.max_new_tokens)
 
-    def draw(self, logits: Tensor, rows: list[int]) -> Tensor:
-        tokens = choose(logits, [self.randoms[row].random() for row in rows], self.decoding)
-        for row, token in zip(rows, tokens.tolist(), strict=True):
-            if self.is_open(row):
-                self.completions[row].append(token)
+    def draw(self, logits: Tensor, twins: list[list[int]]) -> Tensor:
+        """Each row of logits serves its twins: the rows whose prompts and tokens so far are the same."""
+        width = max(map(len, twins))
+        uniforms = [[self.randoms[row].random() for row in rows] + [0.0] * (width - len(rows)) for rows in twins]
+        tokens = choose(logits, uniforms, self.decoding)
+        for rows, chosen in zip(twins, tokens.tolist(), strict=True):
+            for row, token in zip(rows, chosen, strict=False):
+                if self.is_open(row):
+                    self.completions[row].append(token)
         if self.on_token:
             self.on_token(self.completions)
         return tokens
 
 
-def choose(logits: Tensor, uniforms: list[float], decoding: Decoding) -> Tensor:
-    """Inverse-CDF sampling: one uniform number in [0, 1) for each row of logits."""
+def choose(logits: Tensor, uniforms: list[list[float]], decoding: Decoding) -> Tensor:
+    """Inverse-CDF sampling: a token for each of a row's uniform numbers in [0, 1)."""
     if decoding.temperature == 0:
-        return logits.argmax(dim=1)
+        return logits.argmax(dim=1, keepdim=True).expand(-1, len(uniforms[0]))
     scores = logits.float() / decoding.temperature
     if decoding.top_k:
         scores = TopKLogitsWarper(decoding.top_k)(None, scores)
@@ -95,26 +99,34 @@ def choose(logits: Tensor, uniforms: list[float], decoding: Decoding) -> Tensor:
     if not totals.isfinite().all():
         raise FloatingPointError("the model's output is not a number")
     # In (0, total], so the first token to reach it has some probability.
-    targets = totals * torch.tensor([[1 - uniform] for uniform in uniforms], device=logits.device)
-    return torch.searchsorted(cumulative, targets)[:, 0]
+    targets = totals * torch.tensor([[1 - uniform for uniform in row] for row in uniforms], device=logits.device)
+    return torch.searchsorted(cumulative, targets)
 
 
 def _decode_shared(policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws) -> None:
-    decoder = SharedPrefixDecoder(policy.transformer, prompts)
+    """Rows go through the model as one until their tokens differ."""
+    by_prompt: dict[tuple[int, ...], list[int]] = {}
+    for prompt, row in zip(prompts, rows, strict=True):
+        by_prompt.setdefault(tuple(prompt), []).append(row)
+    decoder, twins = SharedPrefixDecoder(policy.transformer, list(by_prompt)), list(by_prompt.values())
     while True:
-        tokens = draws.draw(decoder.logits(), rows)
-        still_open = [place for place, row in enumerate(rows) if draws.is_open(row)]
-        if not still_open:
+        draws.draw(decoder.logits(), twins)
+        branches: dict[tuple[int, int], list[int]] = {}
+        for place, same in enumerate(twins):
+            for row in filter(draws.is_open, same):
+                branches.setdefault((place, draws.completions[row][-1]), []).append(row)
+        if not branches:
             return
-        if len(still_open) < len(rows):
-            decoder.keep_rows(still_open)
-            rows, tokens = [rows[place] for place in still_open], tokens[still_open]
-        decoder.advance(tokens)
+        places, tokens = map(list, zip(*branches, strict=True))
+        if places != list(range(len(twins))):
+            decoder.keep_rows(places)
+        twins = list(branches.values())
+        decoder.advance(torch.tensor(tokens, device=policy.device))
 
 
 def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws) -> None:
     def force_our_draw(input_ids: Tensor, logits: Tensor) -> Tensor:
-        return torch.full_like(logits, -torch.inf).scatter_(1, draws.draw(logits, rows)[:, None], 0.0)
+        return torch.full_like(logits, -torch.inf).scatter_(1, draws.draw(logits, [[row] for row in rows]), 0.0)
 
     tokenizer = policy.encoder.tokenizer
     batch = tokenizer.pad({"input_ids": [list(ids) for ids in prompts]}, padding_side="left", return_tensors="pt")

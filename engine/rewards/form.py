@@ -12,7 +12,7 @@ from engine.settings import setting
 class Regex(BuiltIn):
     """1 if the reply matches a regular expression."""
 
-    reply_can_hang_it = True
+    checks_form = reply_can_hang_it = True
     pattern: str | None = setting(None, "Pattern", "A Python regular expression, in which . matches newlines too.")
     whole_reply: bool = setting(True, "Whole reply", "Off accepts a match anywhere in the reply.")
 
@@ -33,6 +33,7 @@ class Regex(BuiltIn):
 class TagFormat(BuiltIn):
     """1 if the reply has each tag once, filled and in order, and then its answer unless the last tag is `answer`."""
 
+    checks_form = True
     tags: str = setting("think", "Tags", "In order, such as: think, answer", pattern=r"^\w+([, ]+\w+)*$")
 
     def score(self, sample: Sample) -> float:

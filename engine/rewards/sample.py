@@ -20,6 +20,7 @@ class BuiltIn(Settings):
     """Its fields are its options, and its docstring is its help."""
 
     needs_answer: ClassVar[bool] = False  # and gives None for a row without one
+    checks_form: ClassVar[bool] = False  # and gives 1 for a reply that has it
     reply_can_hang_it: ClassVar[bool] = False  # then each reply has its own deadline, and scores 0 past it
 
     def warm_up(self) -> None:

@@ -15,6 +15,7 @@ from engine.settings import Json, setting
 class JsonSchema(BuiltIn):
     """1 if the reply holds JSON that fits a schema."""
 
+    checks_form = True
     reply_can_hang_it = True  # a schema may hold patterns
     definition: Json[dict[str, Any]] = setting({"type": "object"}, "Schema", "A JSON Schema.", widget="long")
 

@@ -1,20 +1,24 @@
-"""Which curves a run has, smoothed and thinned for drawing. Monitor and the model card both draw these."""
+"""Which curves a run has, smoothed and thinned for drawing. The page, the report and the card all draw these."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import pandas as pd
+import numpy as np
 
-from engine.runs.log_tail import read_columns
+from engine.runs.log_tail import Columns, read_columns
 from engine.runs.run import Run
 
 MAX_POINTS = 600
+SMOOTHED_POINTS = 25
 PLAIN_COLOUR = "#6366f1"
+HELD_OUT_COLOUR = "#ca9a04"
 LAYER_COLOURS = ("#22a06b", "#c084fc", "#f97316", "#0ea5e9", "#8b8f98", "#e11d74", "#ca9a04", "#14b8a6")
 PLAIN_CHARTS = {
     "entropy": "Entropy (nats a token)",
     "kl": "KL from the start",
     "frac_reward_zero_std": "Share of groups with no signal",
+    "groups/resampled": "Replacement prompts tried",
     "completions/mean_length": "Completion length (tokens)",
     "completions/clipped_ratio": "Share truncated",
     "grad_norm": "Gradient norm",
@@ -27,7 +31,7 @@ class Curve(NamedTuple):
     colour: str
     steps: list[float]
     raw: list[float]
-    smooth: list[float]
+    smooth: list[float] | None  # None for held-out checks, which are drawn as they are
 
 
 class Chart(NamedTuple):
@@ -43,32 +47,59 @@ def layer_colours(layers: list[str]) -> dict[str, str]:
 
 def charts_of(run: Run) -> list[Chart]:
     """Reward first: it is what GRPO optimises, and the loss says little."""
-    charts = []
-    log = read_columns(run.metrics_log())
-    if len(log):
-        weights = run.config.weights
-        colours = layer_colours(list(weights))
-        raw = [_curve(log, f"rewards/{name}/mean", name, colours[name]) for name in weights]
-        weighted = [_curve(log, f"rewards/{name}/mean", name, colours[name], weights[name]) for name in weights]
-        charts += [
-            Chart("reward", "Total reward", [_curve(log, "reward", "reward")]),
-            Chart("weighted", "Reward layers, weighted", weighted),
-            Chart("raw", "Reward layers, raw", raw),
-            *(Chart(key, title, [_curve(log, key, key)]) for key, title in PLAIN_CHARTS.items() if key in log),
-        ]
-        gaps = {name: f"rewards/{name}/missing" for name in weights}
-        missing = [_curve(log, key, name, colours[name]) for name, key in gaps.items() if key in log and log[key].any()]
-        if missing:
-            charts.insert(3, Chart("missing", f"Replies with no score: {', '.join(c.name for c in missing)}", missing))
-    warm = read_columns(run.metrics_log("warm_start"))
-    if len(warm):
+    log, warm = read_columns(run.metrics_log()), read_columns(run.metrics_log("warm_start"))
+    charts = _grpo_charts(run, log) if log.rows else []
+    if warm.rows:
         charts.append(Chart("warm_start", "Warm-start loss", [_curve(warm, "loss", "loss")], "Warm-start step"))
     return charts
 
 
-def _curve(log: pd.DataFrame, column: str, name: str, colour: str = PLAIN_COLOUR, scale: float = 1.0) -> Curve:
-    values = log[column] * scale
-    smooth = values.rolling(max(3, len(log) // 8), min_periods=1, center=True).mean()
-    stride = math.ceil(len(log) / MAX_POINTS)
-    kept = slice((len(log) - 1) % stride, None, stride)  # ends on the newest step
-    return Curve(name, colour, *(series.iloc[kept].tolist() for series in (log["step"], values, smooth)))
+def overlaid_charts(runs: Mapping[str, Run]) -> list[Chart]:
+    """A chart for each measure, with a curve for each run, by its label."""
+    colours = layer_colours(list(runs))
+    layers = dict.fromkeys(name for run in runs.values() for name in run.config.weights)
+    titles = {"reward": "Training reward"} | {f"rewards/{name}/mean": f"{name}, raw" for name in layers} | PLAIN_CHARTS
+    logs = {label: read_columns(run.metrics_log()) for label, run in runs.items()}
+    charts = [
+        Chart(key, title, [_curve(log, key, label, colours[label]) for label, log in logs.items() if log.has(key)])
+        for key, title in titles.items()
+    ]
+    held_out = [curve for label, run in runs.items() for curve in _validation(run, label, colours[label])]
+    charts.insert(1, Chart("validation", "Validation reward", held_out))
+    return [chart for chart in charts if chart.curves]
+
+
+def _grpo_charts(run: Run, log: Columns) -> list[Chart]:
+    weights = run.config.weights
+    colours = layer_colours(list(weights))
+
+    def by_layer(measure: str, weighted: bool = False) -> list[Curve]:
+        return [
+            _curve(log, key, name, colours[name], weight if weighted else 1.0)
+            for name, weight in weights.items()
+            if log.has(key := f"rewards/{name}/{measure}")
+        ]
+
+    missing = [curve for curve in by_layer("missing") if log.mean(f"rewards/{curve.name}/missing")]
+    charts = [
+        Chart("reward", "Total reward", [_curve(log, "reward", "training"), *_validation(run, "validation")]),
+        Chart("weighted", "Reward layers, weighted", by_layer("mean", weighted=True)),
+        Chart("share", "Share of the advantage (below 0 pulls against)", by_layer("advantage_share")),
+        Chart("raw", "Reward layers, raw", by_layer("mean")),
+        Chart("missing", f"Replies with no score: {', '.join(curve.name for curve in missing)}", missing),
+        *(Chart(key, title, [_curve(log, key, key)]) for key, title in PLAIN_CHARTS.items() if log.has(key)),
+    ]
+    return [chart for chart in charts if chart.curves]
+
+
+def _validation(run: Run, name: str, colour: str = HELD_OUT_COLOUR) -> list[Curve]:
+    log = read_columns(run.validation_log)
+    return [_curve(log, "reward", name, colour)._replace(smooth=None)] if log.rows else []
+
+
+def _curve(log: Columns, column: str, name: str, colour: str = PLAIN_COLOUR, scale: float = 1.0) -> Curve:
+    stride = math.ceil(log.rows / MAX_POINTS)
+    kept = np.arange((log.rows - 1) % stride, log.rows, stride)  # ends on the newest step
+    reach = max(1, min(log.rows // 8, SMOOTHED_POINTS * stride) // 2)
+    raw, smooth = log.values(column)[kept] * scale, log.means(column, kept - reach, kept + reach + 1) * scale
+    return Curve(name, colour, log.values("step")[kept].tolist(), raw.tolist(), smooth.tolist())

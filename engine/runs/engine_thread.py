@@ -3,7 +3,7 @@
 import logging
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from filelock import FileLock, Timeout
@@ -19,11 +19,11 @@ POLL_SECONDS = 0.5
 class EngineThread(threading.Thread):
     """Any number may share a store: one holds its lock and runs the queue, and another takes over after it.
 
-    With `until`, the thread ends once that run has, and leaves the rest of the queue.
+    With `until`, the thread ends once those runs have, and leaves the rest of the queue.
     """
 
     def __init__(
-        self, store: RunStore, until: Run | None = None, before_launch: Callable[[], None] | None = None
+        self, store: RunStore, until: Sequence[Run] = (), before_launch: Callable[[], None] | None = None
     ) -> None:
         super().__init__(name="engine", daemon=True)
         self.store = store
@@ -47,7 +47,8 @@ class EngineThread(threading.Thread):
                         self._closing.wait(10 * POLL_SECONDS)
 
     def _wanted(self) -> bool:
-        return not self._closing.is_set() and (self.until is None or self.until.status().state in ACTIVE)
+        has_work = not self.until or any(run.status().state in ACTIVE for run in self.until)
+        return has_work and not self._closing.is_set()
 
     def _run_next(self) -> None:
         queue = self.store.queue()

@@ -14,7 +14,7 @@ from typing import Any
 def atomically(target: Path) -> Iterator[Path]:
     """Yields a path to build a file or a new folder at, which becomes `target` only when whole."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+    partial = _hidden_twin(target)
     try:
         yield partial
         partial.replace(target)
@@ -26,6 +26,16 @@ def atomically(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with atomically(target) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def remove_folder(folder: Path) -> None:
+    """It loses its name first, so nobody meets it half deleted."""
+    doomed = folder.rename(_hidden_twin(folder))
+    shutil.rmtree(doomed)
+
+
+def _hidden_twin(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
 
 
 def append_record(log: Path, record: Mapping[str, Any]) -> int:

@@ -1,6 +1,8 @@
 """A run's own copy of its data and code, so that changing the originals cannot change a resume."""
 
+import hashlib
 import shutil
+from functools import lru_cache
 from pathlib import Path
 
 from engine.config import RunConfig
@@ -28,6 +30,21 @@ def copy_inputs(config: RunConfig, run_folder: Path) -> RunConfig:
         return (home / original.name).relative_to(run_folder).as_posix()
 
     return with_paths(config, copy, INPUT_KEYS)
+
+
+def name_by_content(source: str) -> str:
+    """A local file or folder as its name and a hash of what it holds. Anything else stays as it is."""
+    path = Path(source)
+    if not (path.is_absolute() and path.exists()):
+        return source
+    digests = b"".join(_digest(file, file.stat().st_mtime_ns) for file in sorted(_needed_files(path, path)))
+    return f"{hashlib.sha256(digests).hexdigest()[:8]}/{path.name}"
+
+
+@lru_cache(maxsize=1024)
+def _digest(file: Path, _modified: int) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
 
 
 def _needed_files(source: Path, run_folder: Path) -> list[Path]:

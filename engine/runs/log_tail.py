@@ -1,30 +1,48 @@
-"""A metrics log as columns, reading only what is new at each look."""
+"""A log of numbers as columns. Each look reads only what is new, and any mean costs the same at any length."""
 
 import threading
-from array import array
+from collections.abc import Mapping
 from functools import lru_cache
-from math import nan
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 
 from engine.runs.files import read_records
-from engine.runs.run import Run
+
+LINES_AT_ONCE = 4096
+Floats = NDArray[np.float64]
 
 
-def read_columns(log: Path) -> pd.DataFrame:
+class Columns(NamedTuple):
+    """A column is [3, rows + 1]: its values, and the sum and the count of the numbers before each row."""
+
+    rows: int
+    columns: Mapping[str, Floats]
+
+    def has(self, name: str) -> bool:
+        return name in self.columns
+
+    def values(self, name: str) -> Floats:
+        """NaN where a line has none."""
+        return self.columns[name][0, : self.rows] if self.has(name) else np.full(self.rows, np.nan)
+
+    def means(self, name: str, starts: ArrayLike, ends: ArrayLike) -> Floats:
+        """Over rows from each start to before each end; NaN where they hold no number."""
+        _, sums, counts = self.columns.get(name, np.zeros((3, 1)))
+        starts, ends = (np.clip(edges, 0, min(self.rows, len(sums) - 1)) for edges in (starts, ends))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return (sums[ends] - sums[starts]) / (counts[ends] - counts[starts])
+
+    def mean(self, name: str, last: int | None = None) -> float:
+        """Of the last rows, or of all."""
+        return float(self.means(name, self.rows - (last or self.rows), self.rows))
+
+
+def read_columns(log: Path) -> Columns:
     return _tail(log).read()
-
-
-def newest_rollouts(run: Run) -> dict[str, Any] | None:
-    """The last logged step's groups, found by the offset that its metrics hold."""
-    metrics = read_columns(run.metrics_log())
-    if not len(metrics):
-        return None
-    records = read_records(run.rollouts_log, int(metrics["rollouts_offset"].iloc[-1]))
-    return next((record for record, _ in records), None)
 
 
 class _Tail:
@@ -34,30 +52,43 @@ class _Tail:
         self._forget()
 
     def _forget(self) -> None:
-        self.columns: dict[str, array[float]] = {}
+        self.columns: dict[str, Floats] = {}
         self.rows = self.offset = 0
         self.ending = b""
 
-    def read(self) -> pd.DataFrame:
+    def read(self) -> Columns:
         with self.lock:
             if self._bytes_before_offset() != self.ending:
                 self._forget()  # a resume rewound the log
-            for record, offset in read_records(self.log, self.offset):
-                for name in record.keys() - self.columns.keys():
-                    self.columns[name] = array("d", [nan] * self.rows)
-                for name, column in self.columns.items():
-                    column.append(nan if record.get(name) is None else record[name])
-                self.rows, self.offset = self.rows + 1, offset
+            lines = read_records(self.log, self.offset)
+            while batch := list(islice(lines, LINES_AT_ONCE)):
+                records = [record for record, _ in batch]
+                names = {name for record in records for name in record}
+                for name in names | self.columns.keys():
+                    values = (record.get(name) for record in records)
+                    self._extend(name, np.array([None if type(each) is list else each for each in values], dtype=float))
+                self.rows, self.offset = self.rows + len(batch), batch[-1][1]
             self.ending = self._bytes_before_offset()
-            return pd.DataFrame({name: np.array(column) for name, column in self.columns.items()}, copy=False)
+            return Columns(self.rows, dict(self.columns))  # rows so far never change, so nothing is copied
+
+    def _extend(self, name: str, values: Floats) -> None:
+        start, end = self.rows, self.rows + len(values)
+        column = self.columns.get(name, np.zeros((3, 0)))
+        if column.shape[1] <= end:
+            spare = np.zeros((3, 2 * end - column.shape[1]))
+            spare[0] = np.nan
+            column = self.columns[name] = np.hstack([column, spare])
+        column[0, start:end] = values
+        added = np.cumsum([np.nan_to_num(values), ~np.isnan(values)], axis=1)
+        column[1:, start + 1 : end + 1] = column[1:, start, None] + added
 
     def _bytes_before_offset(self) -> bytes:
         """A line ends in its step's time, which no second attempt repeats."""
-        if not self.offset:
+        if not self.offset or not self.log.exists():
             return b""
         with self.log.open("rb") as file:
             start = file.seek(max(0, self.offset - 64))
             return file.read(self.offset - start)
 
 
-_tail = lru_cache(maxsize=16)(_Tail)
+_tail = lru_cache(maxsize=64)(_Tail)

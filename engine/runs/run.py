@@ -15,9 +15,11 @@ from engine.config import RunConfig
 from engine.config_files import stored_config
 from engine.errors import InputError
 from engine.runs.files import read_records, write_text
+from engine.runs.log_tail import read_columns
 from engine.runs.status import ACTIVE, RESUMABLE, Failure, Status
 
 FORMAT_VERSION = 1
+MAX_NAME_LENGTH = 100
 Stage = Literal["warm_start", "grpo"]
 
 
@@ -60,11 +62,18 @@ class Run:
     def rollouts_log(self) -> Path:
         return self.folder / "rollouts.jsonl"
 
+    @property
+    def validation_log(self) -> Path:
+        return self.folder / "validation.jsonl"
+
     def metrics_log(self, stage: Stage = "grpo") -> Path:
         return self.folder / ("metrics.jsonl" if stage == "grpo" else f"{stage}.jsonl")
 
     def metrics(self, stage: Stage = "grpo") -> list[dict[str, Any]]:
         return [record for record, _ in read_records(self.metrics_log(stage))]
+
+    def steps_done(self, stage: Stage = "grpo") -> int:
+        return read_columns(self.metrics_log(stage)).rows
 
     def checkpoint_folder(self, stage: Stage) -> Path:
         return self.folder / "checkpoints" / stage
@@ -83,6 +92,24 @@ class Run:
         if not checkpoints:
             raise InputError(f"Run {self.id} has no GRPO checkpoint yet.")
         return checkpoints.popitem()
+
+    def best_step(self) -> int | None:
+        """Of the checkpoint with the highest validation reward; the later one on a tie."""
+        log, saved = read_columns(self.validation_log), self.checkpoints()
+        scored = zip(log.values("reward").tolist(), map(int, log.values("step").tolist()), strict=True)
+        return max((pair for pair in scored if pair[1] in saved), default=(None, None))[1]
+
+    def rename(self, name: str) -> None:
+        """The id stays, as other things point at it. An empty name takes the name away."""
+        name = " ".join(name.split())
+        if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+            raise InputError(f"A name can have at most {MAX_NAME_LENGTH} characters, all printable.")
+        with self.editing_status() as status:
+            status.name = name
+
+    def label(self) -> str:
+        name = self._stored_status().name
+        return f"{name} · {self.id}" if name else self.id
 
     def worker_lock(self) -> BaseFileLock:
         """Held for a worker's whole life. The system frees it however the worker dies."""

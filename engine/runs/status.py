@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 State = Literal["queued", "running", "stopped", "interrupted", "failed", "finished"]
-Phase = Literal["starting", "downloading", "loading", "warm_start", "grpo", "evaluating"]
+Phase = Literal["starting", "downloading", "loading", "warm_start", "timing", "sampling", "grpo", "evaluating"]
 ACTIVE: tuple[State, ...] = ("queued", "running")
 RESUMABLE: tuple[State, ...] = ("stopped", "interrupted", "failed")
 PHASE_NAMES: dict[Phase, str] = {
@@ -13,6 +13,8 @@ PHASE_NAMES: dict[Phase, str] = {
     "downloading": "Downloading the model",
     "loading": "Loading the task and the model",
     "warm_start": "Warm start",
+    "timing": "Timing the evaluation",
+    "sampling": "Sampling groups",
     "grpo": "GRPO",
     "evaluating": "Evaluating",
 }
@@ -42,8 +44,10 @@ class Progress(BaseModel):
 
 class Status(BaseModel):
     state: State = "queued"
+    name: str = ""  # the person's, beside the id
     queued_at: float
     attempt: int = 0  # workers started so far
+    seconds_spent: float = 0.0  # by them all
     progress: Progress = Progress()
     setup: dict[str, str] = {}  # what the worker chose: device, precision, fast or plain path
     notes: list[str] = []  # about the task: rows left out, checks passed

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -12,10 +13,10 @@ from platformdirs import user_data_path
 from engine.config import RunConfig
 from engine.config_files import to_toml
 from engine.errors import InputError
-from engine.runs.files import atomically
+from engine.runs.files import atomically, remove_folder
 from engine.runs.inputs import copy_inputs
 from engine.runs.run import FORMAT_VERSION, Run
-from engine.runs.status import Status
+from engine.runs.status import ACTIVE, Status
 from engine.settling import settle
 
 _RUN_ID = re.compile(r"\w[\w-]{0,99}", re.ASCII)
@@ -30,23 +31,41 @@ class RunStore:
 
     def create(self, config: RunConfig) -> Run:
         """A new run, at the back of the queue."""
-        config = settle(config)
+        return self._add(settle(config))
+
+    def create_all(self, configs: Mapping[str, RunConfig]) -> list[Run]:
+        """A run for each, with its key as its name. One bad config stops them all."""
+        settled = {name: settle(config) for name, config in configs.items()}
+        return [self._add(config, name) for name, config in settled.items()]
+
+    def delete(self, run: Run) -> None:
+        if (state := run.status().state) in ACTIVE:
+            raise InputError(f"Run {run.id} is {state}. Stop it first.")
+        for other in self.queue():
+            if not other.start_adapter.exists() and Path(other.config.adapter or "").is_relative_to(run.folder):
+                raise InputError(f"Run {other.id} is about to start from this run's adapter. Wait, or stop it first.")
+        remove_folder(run.folder)
+
+    def _add(self, config: RunConfig, name: str = "") -> Run:
         run = Run(self.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{config.env.name}-{secrets.token_hex(2)}")
         with atomically(run.folder) as folder:
             folder.mkdir()
             files = {
                 "run.json": json.dumps({"format_version": FORMAT_VERSION}),
                 "config.toml": to_toml(copy_inputs(config, folder)),
-                "status.json": Status(queued_at=time.time()).model_dump_json(indent=2),
+                "status.json": Status(name=name, queued_at=time.time()).model_dump_json(indent=2),
             }
-            for name, text in files.items():
-                (folder / name).write_text(text, encoding="utf-8")
+            for file, text in files.items():
+                (folder / file).write_text(text, encoding="utf-8")
         return run
 
     def get(self, run_id: str) -> Run:
         if not self._holds(run_id):
             raise InputError(f"There is no run {run_id!r} in {self.folder}. `grpo-lab runs` lists them.")
         return Run(self.folder / run_id)
+
+    def find(self, run_id: str) -> Run | None:
+        return Run(self.folder / run_id) if self._holds(run_id) else None
 
     def runs(self) -> list[Run]:
         """Newest first."""

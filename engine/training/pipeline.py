@@ -5,9 +5,9 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from engine.envs.contract import Environment
+from engine.evaluation.comparison import Comparison
 from engine.evaluation.evaluate import evaluate
-from engine.evaluation.held_out import HeldOut
+from engine.evaluation.held_out import evaluation_size
 from engine.models.adapters import save_adapter, with_adapter, with_new_adapter
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
@@ -16,25 +16,43 @@ from engine.rollouts.model_actor import model_actor
 from engine.runs.files import atomically, rewind_log
 from engine.settling import check_gaps
 from engine.task import Task
+from engine.training import budget
 from engine.training.batches import BatchSource
 from engine.training.memory_plan import plan_memory
 from engine.training.reporter import Reporter
+from engine.training.schedule import Schedule
 from engine.training.stage import run_stage
 from engine.training.trainer import GrpoTrainer
+from engine.training.validation import Validator, validation_size
 from engine.training.warm_start import WarmStartTrainer
 
 
 def train_run(reporter: Reporter) -> None:
-    with closing(Task(reporter.run.config)) as task:
-        _train(reporter, task.prepare())
-
-
-def _train(reporter: Reporter, task: Task) -> None:
     run, config = reporter.run, reporter.run.config
+    with closing(Task(config)) as task:
+        base = load_for(reporter, task)
+        if not run.start_adapter.exists():
+            make_start(reporter, task, base)
+        problems, cost = _fit_evaluation(reporter, task, base)
+        if not run.final_adapter.exists():
+            _run_grpo(reporter, task, base, problems, cost)
+        if problems:
+            reporter.report("evaluating")
+            evaluate(
+                Comparison(run, config, most_problems=problems),
+                lambda choice: with_adapter(base, choice.adapter) if choice.adapter else base,
+                partial(reporter.report, "evaluating"),
+                task,
+            )
+
+
+def load_for(reporter: Reporter, task: Task) -> Policy:
+    """Prepare the task, and load the base model."""
+    config = reporter.run.config
+    task.prepare()
     check_gaps(config, task.env)
-    too_few = task.env.held_out_size(config.eval.split) in (0, 1)
-    skipped = ["Too few rows are held out to evaluate on."] if too_few and config.eval.episodes else []
-    reporter.record_notes([*task.notes, *skipped])
+    too_few = config.eval.episodes and not evaluation_size(task)
+    reporter.record_notes([*task.notes, *(["Too few rows are held out to evaluate on."] if too_few else [])])
     base = load_base(config.model, config.device, config.precision).with_template(config.env.template_arguments)
     reporter.record_setup(
         {
@@ -43,28 +61,25 @@ def _train(reporter: Reporter, task: Task) -> None:
             "path": "shared-prefix fast path" if base.fast else f"plain path, as {base.plain_reason}",
         }
     )
-    if not run.start_adapter.exists():
-        _make_start(reporter, task.env, base)
-    if not run.final_adapter.exists():
-        _run_grpo(reporter, task, base)
-    if config.eval.episodes and not too_few:
-        reporter.report("evaluating")
-        evaluate(run, HeldOut(task, config.eval), base, partial(reporter.report, "evaluating"))
+    return base
 
 
-def _make_start(reporter: Reporter, env: Environment, base: Policy) -> None:
+def make_start(reporter: Reporter, task: Task, base: Policy) -> None:
     run, config = reporter.run, reporter.run.config
     if config.adapter:
-        policy = with_adapter(base, config.adapter, trainable=True)
+        policy = with_adapter(base, config.adapter, trainable=True, check_base=config.check_adapter_base)
     else:
         policy = with_new_adapter(base, config.lora, config.seed)
     if config.warm_start.steps:
-        run_stage(WarmStartTrainer(run, env, policy), "warm_start", reporter)
+        schedule = Schedule(config.warm_start.steps, budget.seconds_left(reporter, budget.WARM_START_SHARE))
+        run_stage(WarmStartTrainer(run, task.env, policy, schedule), "warm_start", reporter)
+        if schedule.steps < schedule.most_steps:
+            reporter.record_notes([f"The time budget cut the warm start to {schedule.steps:,} steps."])
     _keep(policy, run.start_adapter)
     shutil.rmtree(run.checkpoint_folder("warm_start"), ignore_errors=True)
 
 
-def _run_grpo(reporter: Reporter, task: Task, base: Policy) -> None:
+def grpo_trainer(reporter: Reporter, task: Task, base: Policy, schedule: Schedule) -> GrpoTrainer:
     run, config = reporter.run, reporter.run.config
     # Always from the start, which TRL copies as the reference; a resume then loads its checkpoint over it.
     policy = with_adapter(base, run.start_adapter, trainable=True)
@@ -74,8 +89,43 @@ def _run_grpo(reporter: Reporter, task: Task, base: Policy) -> None:
     reporter.record_setup({"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"})
     rewind_log(run.rollouts_log, run.saved_step())
     source = BatchSource(run, task, model_actor(policy, Decoding.of(sampling)))
-    run_stage(GrpoTrainer(run, policy, source, plan), "grpo", reporter)
-    _keep(policy, run.final_adapter)
+    return GrpoTrainer(run, policy, source, plan, schedule)
+
+
+def time_evaluation(reporter: Reporter, task: Task, base: Policy, seconds: float) -> budget.EvaluationCost:
+    decoding = Decoding.of(task.config.sampling, task.config.eval.greedy)
+    start = with_adapter(base, reporter.run.start_adapter)
+    return budget.time_evaluation(task, model_actor(base, decoding), model_actor(start, decoding), seconds)
+
+
+def _fit_evaluation(reporter: Reporter, task: Task, base: Policy) -> tuple[int, budget.EvaluationCost]:
+    """How many problems to evaluate on and, if there is a time budget, what each costs."""
+    wanted, minutes = evaluation_size(task), task.config.train.max_minutes
+    if not (wanted and minutes):
+        return wanted, budget.EvaluationCost(0, 0)
+    reporter.report("timing")
+    cost = time_evaluation(reporter, task, base, 60 * minutes * budget.TIMING_SHARE)
+    problems = min(wanted, budget.affordable_problems(cost, minutes))
+    if problems < wanted:
+        reporter.record_notes(["The time budget leaves room to evaluate on only some of the held-out problems."])
+    return problems, cost
+
+
+def _run_grpo(reporter: Reporter, task: Task, base: Policy, problems: int, cost: budget.EvaluationCost) -> None:
+    run, train = reporter.run, task.config.train
+    validated = validation_size(task, problems)
+    validation_seconds = validated * cost.one_pass
+    reserved = budget.MARGIN * (problems * cost.final + validation_seconds)
+    schedule = Schedule(
+        train.steps(task.env.train_size),
+        budget.seconds_left(reporter, reserved=reserved),
+        overhead=validation_seconds / train.eval_steps if validated else 0.0,
+    )
+    trainer = grpo_trainer(reporter, task, base, schedule)
+    if validated:
+        trainer.validator = Validator(run, task, trainer.source.actor, validated)
+    run_stage(trainer, "grpo", reporter)
+    _keep(trainer.policy, run.final_adapter)
 
 
 def _keep(policy: Policy, target: Path) -> None:

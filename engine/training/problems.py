@@ -18,6 +18,6 @@ def problems_for_step(
     ]
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _shuffled(size: int, seed: int) -> list[int]:
     return seeded(seed).sample(range(size), size)

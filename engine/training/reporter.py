@@ -19,20 +19,29 @@ class Reporter:
         self.phase: Phase = "starting"
         self.engine_left = threading.Event()
         self._marks: deque[tuple[float, int]] = deque(maxlen=RATE_WINDOW)
+        self._counted_from = time.monotonic() - run.status().seconds_spent
+
+    @property
+    def seconds_spent(self) -> float:
+        """On this run, by this worker and any before it. Downloading does not count."""
+        return time.monotonic() - self._counted_from
 
     @property
     def should_stop(self) -> bool:
         return self.engine_left.is_set() or self.run.stop_requested
 
     def report(self, phase: Phase, done: int = 0, total: int = 0) -> None:
+        now = time.monotonic()
+        if self.phase == "downloading":
+            self._counted_from += now - self._marks[-1][0]
         if phase != self.phase:
             self.phase = phase
             self._marks.clear()
-        now = time.monotonic()
         self._marks.append((now, done))
         then, done_then = self._marks[0]
         each = (now - then) / (done - done_then) if done > done_then else None
         with self.run.editing_status() as status:
+            status.seconds_spent = self.seconds_spent
             status.progress = Progress(
                 phase=phase,
                 done=done,
@@ -45,7 +54,7 @@ class Reporter:
 
     def record_notes(self, notes: list[str]) -> None:
         with self.run.editing_status() as status:
-            status.notes = notes
+            status.notes = list(dict.fromkeys([*status.notes, *notes]))
 
     def record_setup(self, setup: dict[str, str]) -> None:
         with self.run.editing_status() as status:

@@ -8,17 +8,24 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerControl, TrainerState
 
+from engine.config import Optimiser
 from engine.errors import InputError, Stopped
 from engine.models.adapters import save_adapter
 from engine.models.policy import Policy
-from engine.runs.files import append_record, rewind_log
+from engine.runs.files import append_record, remove_folder, rewind_log
 from engine.runs.run import Run, Stage
 from engine.training.memory_plan import MemoryPlan
 from engine.training.reporter import Reporter
+from engine.training.schedule import Schedule
+from engine.training.validation import Validator
+
+MUON_MOMENTUM = 0.9
+RATE_CURVE_POINTS = 10**6
 
 
-def stage_arguments(run: Run, policy: Policy, plan: MemoryPlan) -> dict[str, Any]:
+def stage_arguments(run: Run, policy: Policy, plan: MemoryPlan, optim: Optimiser) -> dict[str, Any]:
     return {
+        **({} if optim == "muon" else {"optim": optim}),
         "output_dir": str(_scratch(run)),
         "seed": run.config.seed,
         "use_cpu": policy.device.type == "cpu",
@@ -37,6 +44,42 @@ def stage_arguments(run: Run, policy: Policy, plan: MemoryPlan) -> dict[str, Any
 
 
 class StageTrainer(Trainer):
+    schedule: Schedule
+    optim: Optimiser
+    validator: Validator | None = None
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        if self.optim == "muon":
+            weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+            if any(weight.ndim != 2 for weight in weights):
+                raise InputError("optim: muon trains matrices alone, and this adapter has vectors. Choose AdamW.")
+            self.optimizer = torch.optim.Muon(
+                weights,
+                lr=self.args.learning_rate,
+                weight_decay=self.args.weight_decay,
+                momentum=MUON_MOMENTUM,
+                adjust_lr_fn="match_rms_adamw",  # so that rates mean about the same for both
+            )
+        return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if not self.schedule.seconds_left:
+            return super().create_scheduler(num_training_steps, optimizer)
+        # The length keeps changing, so the library's curve is read at the share of it that is done.
+        scheduler = super().create_scheduler(RATE_CURVE_POINTS, optimizer)
+        scheduler.lr_lambdas = [
+            lambda step, curve=curve: curve(RATE_CURVE_POINTS * step / self.schedule.steps)
+            for curve in scheduler.lr_lambdas
+        ]
+        return scheduler
+
+    def evaluate(self, **_: Any) -> dict[str, float]:
+        assert self.validator
+        means = {f"eval_{name}": mean for name, mean in self.validator.validate(self.state.global_step).items()}
+        self.log(means)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, means)
+        return means
+
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
         save_adapter(self.model, Path(output_dir))
 
@@ -54,9 +97,9 @@ def run_stage(trainer: StageTrainer, stage: Stage, reporter: Reporter) -> None:
     rewind_log(run.metrics_log(stage), step)
     trainer.args._n_gpu = min(1, trainer.args.n_gpu)  # or Trainer would spread one process over every GPU
     trainer.remove_callback(PrinterCallback)
-    recorder = _Recorder(stage, reporter)
+    recorder = _Recorder(stage, reporter, trainer)
     trainer.add_callback(recorder)
-    reporter.report(stage, step, trainer.args.max_steps)
+    reporter.report(stage, step, 0 if trainer.schedule.seconds_left else trainer.schedule.steps)
     try:
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     except (Stopped, InputError):
@@ -66,7 +109,7 @@ def run_stage(trainer: StageTrainer, stage: Stage, reporter: Reporter) -> None:
             recorder.on_save(trainer.args, trainer.state, None)
         raise
     shutil.rmtree(_scratch(run))
-    if trainer.state.global_step < trainer.args.max_steps:
+    if trainer.state.global_step < trainer.schedule.steps:
         raise Stopped
 
 
@@ -75,27 +118,47 @@ def _scratch(run: Run) -> Path:
 
 
 class _Recorder(TrainerCallback):
-    def __init__(self, stage: Stage, reporter: Reporter) -> None:
+    def __init__(self, stage: Stage, reporter: Reporter, trainer: StageTrainer) -> None:
         self.stage, self.reporter, self.run = stage, reporter, reporter.run
+        self.trainer, self.schedule = trainer, trainer.schedule
         self.step_began = 0.0
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if self._validation_is_due(state):  # of the start, or one that a stop cut short
+            self.trainer.evaluate()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self.step_began = time.perf_counter()
 
+    def on_optimizer_step(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self.schedule.replan(state.global_step + 1, time.perf_counter() - self.step_began)  # before the next rate
+
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self.reporter.should_stop:
+        is_last = state.global_step >= self.schedule.steps
+        if is_last or self.reporter.should_stop:
             control.should_save = control.should_training_stop = True
+        if self._validation_is_due(state) and (is_last or not self.reporter.should_stop):
+            control.should_save = control.should_evaluate = True  # any step that is validated may be the best
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
-            return  # the closing summary
+            return  # a validation, or the closing summary
         record = {"step": state.global_step, **logs, "step_time": time.perf_counter() - self.step_began}
         record.pop("epoch", None)  # of the placeholder dataset
         append_record(self.run.metrics_log(self.stage), record)
-        self.reporter.report(self.stage, state.global_step, state.max_steps)
+        self.reporter.report(self.stage, state.global_step, self.schedule.steps)
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         # A checkpoint gets its name only when whole, so a kill while saving costs nothing.
         folder = self.run.checkpoint_folder(self.stage)
         folder.mkdir(parents=True, exist_ok=True)
         (_scratch(self.run) / f"checkpoint-{state.global_step}").rename(folder / str(state.global_step))
+        if limit := self.run.config.train.save_total_limit:
+            best = self.run.best_step()
+            for step, old in list(self.run.checkpoints(self.stage).items())[:-limit]:
+                if step != best:
+                    remove_folder(old)
+
+    def _validation_is_due(self, state: TrainerState) -> bool:
+        validator = self.trainer.validator
+        return validator is not None and validator.is_due(state.global_step, self.schedule.steps)

@@ -19,19 +19,27 @@ from engine.models.policy import Policy
 from engine.runs.run import Run
 from engine.training.batches import BatchSource, Row
 from engine.training.memory_plan import MemoryPlan
+from engine.training.schedule import Schedule
 from engine.training.stage import StageTrainer, stage_arguments
+from engine.training.trackers import tracker_arguments
+
+TRLS_SETTINGS = {
+    *("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "beta", "use_bias_correction_kl"),
+    *("entropy_coef", "loss_type", "scale_rewards", "mask_truncated_completions", "top_entropy_quantile"),
+}
 
 
 class GrpoTrainer(StageTrainer, GRPOTrainer):
-    def __init__(self, run: Run, policy: Policy, source: BatchSource, plan: MemoryPlan) -> None:
-        self.policy, self.source, self.plan = policy, source, plan
+    def __init__(self, run: Run, policy: Policy, source: BatchSource, plan: MemoryPlan, schedule: Schedule) -> None:
+        self.policy, self.source, self.plan, self.schedule = policy, source, plan, schedule
         self._micro_batches: deque[dict[str, Tensor]] = deque()
         train, sampling = run.config.train, run.config.sampling
+        self.optim = train.optim
         arguments = GRPOConfig(
-            **stage_arguments(run, policy, plan),
-            **train.model_dump(exclude={"max_steps", "epochs", "prompts_per_step", "warmup_ratio", "save_steps"}),
+            **stage_arguments(run, policy, plan, self.optim) | tracker_arguments(run),
+            **train.model_dump(include=TRLS_SETTINGS),
             **sampling.model_dump(),
-            max_steps=source.steps,
+            max_steps=schedule.steps,
             warmup_steps=train.warmup_ratio,
             per_device_train_batch_size=plan.prompts_per_micro_batch * sampling.num_generations,
             disable_dropout=True,
@@ -53,7 +61,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         return self._micro_batches.popleft()
 
     def _generate_and_score_completions(self, placeholder: Any) -> list[dict[str, Tensor]]:
-        groups, metrics = self.source.sample(self.state.global_step)
+        groups, metrics = self.source.sample(self.state.global_step, self.schedule.steps)
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
         size = self.plan.prompts_per_micro_batch

@@ -15,6 +15,7 @@ from engine.models.policy import Policy
 from engine.runs.run import Run
 from engine.training.memory_plan import plan_memory
 from engine.training.problems import problems_for_step
+from engine.training.schedule import Schedule
 from engine.training.stage import StageTrainer, stage_arguments
 
 WARMUP_SHARE = 0.05
@@ -22,17 +23,18 @@ NO_DEMONSTRATIONS = "warm_start.steps: this task has no demonstrations. Set it t
 
 
 class WarmStartTrainer(StageTrainer):
-    def __init__(self, run: Run, env: Environment, policy: Policy) -> None:
-        self.config, self.env, self.policy = run.config, env, policy
+    def __init__(self, run: Run, env: Environment, policy: Policy, schedule: Schedule) -> None:
+        self.config, self.env, self.policy, self.schedule = run.config, env, policy, schedule
         self.pool = env.demonstrated()
         if not self.pool:
             raise InputError(NO_DEMONSTRATIONS)
         settings = run.config.warm_start
+        self.optim = settings.optim
         self.plan = plan_memory(policy, env, run.config, settings.batch_size, samples=1)
         self._micro_batches: deque[dict[str, Any]] = deque()
         arguments = TrainingArguments(
-            **stage_arguments(run, policy, self.plan),
-            max_steps=settings.steps,
+            **stage_arguments(run, policy, self.plan, self.optim),
+            max_steps=schedule.steps,
             learning_rate=settings.learning_rate,
             warmup_steps=WARMUP_SHARE,
             per_device_train_batch_size=1,

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,13 @@ from engine.training.reporter import Reporter
 PHASES_THAT_SAVE = ("warm_start", "grpo")
 
 
-def work(reporter: Reporter) -> None:
+def _train(reporter: Reporter) -> None:
+    from engine.training.pipeline import train_run  # takes seconds, so the run is claimed first
+
+    train_run(reporter)
+
+
+def work(reporter: Reporter, job: Callable[[Reporter], None] = _train) -> None:
     run = reporter.run
     with run.worker_lock():
         with run.editing_status() as status:
@@ -31,9 +38,7 @@ def work(reporter: Reporter) -> None:
             reporter.report("downloading")
             download_model(run.config.model, partial(reporter.report, "downloading"))
             reporter.report("loading")
-            from engine.training.pipeline import train_run  # takes seconds, so the run is claimed first
-
-            train_run(reporter)
+            job(reporter)
         except Stopped:
             _end_stopped(run)
         except Exception as error:
@@ -71,12 +76,12 @@ def _stop_when_nothing_needs_saving(reporter: Reporter) -> None:
     os._exit(0)
 
 
-def main(folder: str) -> None:
-    reporter = Reporter(Run(Path(folder)))
+def main(folder: Path, job: Callable[[Reporter], None] = _train) -> None:
+    reporter = Reporter(Run(folder))
     for watcher in (_watch_engine, _stop_when_nothing_needs_saving):
         threading.Thread(target=watcher, args=[reporter], daemon=True).start()
-    work(reporter)
+    work(reporter, job)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(Path(sys.argv[1]))

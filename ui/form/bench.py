@@ -13,7 +13,9 @@ from engine.inference.messages import BenchRequest
 from ui.context import Context
 from ui.form.settings_form import SettingsForm
 from ui.markup import join, note, tag
-from ui.run_views import ROLLOUTS_SHOWN, group_view
+from ui.run_views import group_view
+
+MAX_TYPED = 32
 
 
 class Bench:
@@ -58,6 +60,6 @@ class Bench:
 def _split(text: str) -> list[str]:
     blocks = re.split(r"(?m)^---[ \t]*$", text)
     completions = [each.strip("\n") for each in (blocks if len(blocks) > 1 else text.split("\n")) if each.strip()]
-    if not 0 < len(completions) <= ROLLOUTS_SHOWN:
-        raise InputError(f"Type from 1 to {ROLLOUTS_SHOWN} completions, or sample them from the model.")
+    if not 0 < len(completions) <= MAX_TYPED:
+        raise InputError(f"Type from 1 to {MAX_TYPED} completions, or sample them from the model.")
     return completions

@@ -37,7 +37,11 @@ def weight_spec(layer: str, default: float, description: str) -> FieldInfo:
 
 
 def add_fields(
-    specs: Specs, values: Mapping[str, Any], folds: tuple[gr.Accordion, ...], owner: str | None = None
+    specs: Specs,
+    values: Mapping[str, Any],
+    folds: tuple[gr.Accordion, ...],
+    owner: str | None = None,
+    id_prefix: str = "field",
 ) -> list[Field]:
     """Lay the fields out in even rows, with `values` where it has them and otherwise their defaults."""
     keys, fields = list(specs), []
@@ -46,9 +50,9 @@ def add_fields(
         with gr.Row(elem_classes="fields"):
             for key in keys[start : start + length]:
                 spec, widget = specs[key], _hints(specs[key]).get("widget")
-                component = _component(key, spec, values.get(key, _default(spec)), widget)
+                component = _component(f"{id_prefix}.{key}", spec, values.get(key, _default(spec)), widget)
                 upload = (
-                    gr.UploadButton("Upload…", scale=0, min_width=110, elem_classes="upload")
+                    gr.UploadButton("Upload…", scale=0, min_width=110, elem_classes="beside-field")
                     if widget == "file"
                     else None
                 )
@@ -64,12 +68,12 @@ def _default(spec: FieldInfo) -> Any:
     return None if spec.is_required() or spec.default == [] else spec.default
 
 
-def _component(key: str, spec: FieldInfo, value: Any, widget: str | None) -> Any:
+def _component(name: str, spec: FieldInfo, value: Any, widget: str | None) -> Any:
     shared = {
         "value": value,
         "label": spec.title,
         "info": spec.description,
-        "elem_id": f"field-{key.replace('.', '-')}",
+        "elem_id": name.replace(".", "-"),
         "interactive": True,
         "min_width": 200,
     }

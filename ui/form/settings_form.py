@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from engine.config import RunConfig
-from engine.config_files import config_from_keys, flatten
+from engine.config_files import config_from_keys, settings_of
 from engine.envs.registry import ENVIRONMENTS
 from engine.errors import ConfigError, LabError
 from engine.rewards.registry import BUILT_IN, LayerOptions
@@ -21,7 +21,7 @@ SECTIONS = {
     "lora": "LoRA",
     "eval": "Evaluation",
 }
-UP_FRONT = ("model", "adapter", "train.max_steps")
+UP_FRONT = ("model", "adapter", "train.max_steps", "train.max_minutes")
 
 
 class SettingsForm:
@@ -29,7 +29,7 @@ class SettingsForm:
 
     def __init__(self, context: Context, initial: RunConfig) -> None:
         self.context = context
-        self.initial = flatten(initial.model_dump())
+        self.initial = settings_of(initial)
         self.fields: list[Field] = []
         self.panels: dict[str, gr.Column] = {}  # by the environment or built-in layer that each belongs to
         self.specs = specs_of(RunConfig, "")
@@ -90,7 +90,7 @@ class SettingsForm:
     @property
     def outputs(self) -> list[Any]:
         folds = dict.fromkeys(fold for field in self.fields for fold in field.folds)
-        return [*(field.component for field in self.fields), *folds, self.own_layers.declared]
+        return [*(field.component for field in self.fields), *folds, *self.own_layers.outputs]
 
     def in_use(self, values: Mapping[Any, Any]) -> list[Field]:
         owners = (None, values[self.env_choice], *values[self.built_in])
@@ -108,7 +108,7 @@ class SettingsForm:
         return config_from_keys(given | self.own_layers.read(values))
 
     def filled_with(self, config: RunConfig) -> dict[Any, Any]:
-        values = flatten(config.model_dump()) | {"rewards": [name for name in BUILT_IN if name in config.rewards]}
+        values = settings_of(config) | {"rewards": [name for name in BUILT_IN if name in config.rewards]}
         updates = {
             field.component: gr.update(value=values[field.key], info=field.help, elem_classes=[])
             for field in self.fields
@@ -116,6 +116,9 @@ class SettingsForm:
         }
         needs_setting_up = {} if config.rewards else {self.task_fold, self.layers_fold}
         return updates | {fold: gr.update(open=True) for fold in needs_setting_up}
+
+    def changed(self, changes: Mapping[str, Any], values: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {field.component: changes[field.key] for field in self.in_use(values) if field.key in changes}
 
     def marked_with(self, problems: Mapping[str, str], values: Mapping[Any, Any]) -> dict[Any, Any]:
         """Each problem beside its field, unfolded; every other field back to its help."""

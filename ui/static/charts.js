@@ -11,10 +11,26 @@ const resizer = new ResizeObserver((entries) => {
 function newCard(key) {
   const card = document.createElement("figure");
   card.dataset.key = key;
-  card.append(document.createElement("figcaption"), document.createElement("div"));
+  const save = Object.assign(document.createElement("button"), { textContent: "PNG", title: "Download this chart" });
+  save.onclick = () => download(card);
+  card.append(document.createElement("figcaption"), save, document.createElement("div"));
   resizer.observe(card.lastChild);
   cards.set(key, card);
   return card;
+}
+
+// On the page the title is the card's and the background is the theme's, so the picture needs its own.
+function download(card) {
+  const { data, layout } = card.lastChild;
+  const labelled = {
+    ...layout,
+    title: { text: layout.meta.title, subtitle: { text: layout.meta.source }, y: 0.96 },
+    margin: { ...layout.margin, t: 110 },
+    font: { ...layout.font, color: "#27272a" },
+    paper_bgcolor: "white",
+  };
+  const filename = card.dataset.key.replaceAll("/", "-");
+  Plotly.downloadImage({ data, layout: labelled }, { format: "png", width: 900, height: 540, scale: 2, filename });
 }
 
 function draw() {

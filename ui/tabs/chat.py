@@ -61,7 +61,7 @@ class Conversation:
 def build(context: Context, tab: gr.Tab) -> None:
     pickers, panes = [], []
     with gr.Row():
-        for side, preferred in (("Left", ("base",)), ("Right", ("latest", "start"))):
+        for side, preferred in (("Left", ("base",)), ("Right", ("trained", "start"))):
             with gr.Column():
                 pickers.append(Picker(context, tab, f"{side} model", preferred))
                 panes.append(gr.HTML(EMPTY, elem_id=f"chat-{side.lower()}"))

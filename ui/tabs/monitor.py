@@ -1,20 +1,23 @@
-"""Monitor: the selected run's status, curves, evaluation and newest groups, live."""
+"""Monitor: the selected run's status, findings, curves, verdict and rollouts, live."""
 
 from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
 
+from engine.diagnosis.findings import findings_of
 from engine.errors import LabError
-from engine.evaluation.result import stored_evaluation
+from engine.evaluation.stored import stored_evaluation
 from engine.runs.curves import charts_of
-from engine.runs.log_tail import newest_rollouts
+from engine.runs.log_tail import read_columns
 from engine.runs.run import Run
 from engine.runs.status import ACTIVE, RESUMABLE
 from ui.charts import charts_component, charts_value
 from ui.context import Context
+from ui.evaluation_views import summary_view
 from ui.markup import note
-from ui.run_views import evaluation_view, groups_view, status_view
+from ui.rollout_browser import RolloutBrowser
+from ui.run_views import findings_view, status_view
 
 REFRESH_SECONDS = 2
 
@@ -24,19 +27,21 @@ def build(context: Context, tab: gr.Tab) -> None:
         status_card = gr.HTML(scale=6, elem_id="status")
         stop = gr.Button("Stop", variant="stop", visible=False, scale=0, min_width=110)
         resume = gr.Button("Resume", variant="primary", visible=False, scale=0, min_width=110)
+    findings = gr.HTML(elem_id="findings")
+    mend = gr.Button("Clone this run with those settings", visible=False)
     verdict = gr.HTML(elem_id="verdict")
-    charts = charts_component()
-    groups = gr.HTML(elem_id="groups")
+    charts = charts_component("charts")
     drawn = gr.State()  # what this browser already shows
+    rollouts = RolloutBrowser(context, drawn)
     timer = gr.Timer(REFRESH_SECONDS)
-    outputs = [status_card, stop, resume, verdict, charts, groups, drawn]
+    outputs = [status_card, stop, resume, findings, mend, verdict, charts, rollouts.panel, drawn]
 
     def refresh(run_id: str | None, already_drawn: Any) -> dict[Any, Any]:
         run = context.find(run_id)
         if run is None:
             empty = note("No run yet. Start one in Train, and its curves appear here.")
-            hidden = {button: gr.update(visible=False) for button in (stop, resume)}
-            return hidden | {status_card: empty, verdict: "", charts: "[]", groups: "", drawn: None}
+            hidden = {each: gr.update(visible=False) for each in (stop, resume, mend, rollouts.panel)}
+            return hidden | {status_card: empty, findings: "", verdict: "", charts: "[]", drawn: None}
         status, evaluation = run.status(), stored_evaluation(run)
         queue = context.store.queue() if status.state == "queued" else []
         updates = {
@@ -44,14 +49,17 @@ def build(context: Context, tab: gr.Tab) -> None:
             stop: gr.update(visible=status.state in ACTIVE),
             resume: gr.update(visible=status.state in RESUMABLE),
         }
-        version = (run.id, status.state, status.progress.phase, status.progress.done, evaluation)
+        progress = (status.progress.phase, status.progress.done, read_columns(run.validation_log).rows)
+        version = (run.id, status.state, *progress, evaluation is None)
         if version == already_drawn:
             return updates
-        newest = newest_rollouts(run)
+        found = findings_of(run)
         return updates | {
-            verdict: evaluation_view(evaluation) if evaluation else "",
+            findings: findings_view(found),
+            mend: gr.update(visible=bool(found)),
+            verdict: summary_view(evaluation) if evaluation else "",
             charts: charts_value(charts_of(run), run.id),
-            groups: groups_view(newest, list(run.config.weights)) if newest else "",
+            rollouts.panel: gr.update(visible=run.steps_done() > 0),
             drawn: version,
         }
 
@@ -65,6 +73,10 @@ def build(context: Context, tab: gr.Tab) -> None:
 
         return act
 
+    def clone_mended(run_id: str) -> dict[Any, Any]:
+        found = findings_of(run) if (run := context.find(run_id)) else []
+        return context.clone(run_id, {key: value for finding in found for key, value in finding.changes.items()})
+
     timer.tick(refresh, [context.selected, drawn], outputs, **context.QUIET)
     gr.on(
         [tab.select, context.selected.change],
@@ -76,3 +88,4 @@ def build(context: Context, tab: gr.Tab) -> None:
     )
     stop.click(acting(Run.stop), context.selected, outputs, **context.QUIET)
     resume.click(acting(Run.resume), context.selected, outputs, **context.QUIET)
+    mend.click(clone_mended, context.selected, [context.cloning, context.tabs], **context.QUIET)

@@ -10,7 +10,8 @@ import gradio as gr
 
 from engine.envs.contract import Reply
 from engine.errors import InputError, LabError
-from engine.inference.messages import ModelChoice, PlayersRequest, PlayRequest, Scripted
+from engine.inference.messages import PlayersRequest, PlayRequest, Scripted
+from engine.runs.choices import ModelChoice
 from ui.context import Context
 from ui.markup import note
 from ui.picker import Picker
@@ -49,7 +50,7 @@ def build(context: Context, tab: gr.Tab) -> None:
     problem = gr.HTML(elem_id="play-problem")
     pickers, boxes, panes = [], [], []
     with gr.Row():
-        for side, preferred in (("Left", ("base",)), ("Right", ("latest", "start", "heuristic"))):
+        for side, preferred in (("Left", ("base",)), ("Right", ("trained", "start", "heuristic"))):
             with gr.Column():
                 pickers.append(Picker(context, tab, f"{side} player", preferred, other_players))
                 boxes.append(gr.Textbox("", label=f"Your reply ({side.lower()})", visible=False, max_lines=4))

@@ -5,13 +5,17 @@ from typing import Any
 import gradio as gr
 
 from engine.config import parse_config
-from engine.config_files import flatten, load_config, preset_description, preset_names
+from engine.config_files import load_config, override, preset_description, preset_names, settings_of
+from engine.diagnosis.finding import as_overrides
 from engine.errors import LabError
 from engine.hardware import describe_hardware, suggested_preset
+from engine.sweeps import sweep
 from ui.context import Context, run_choices
 from ui.form.bench import Bench
+from ui.form.check import CheckPanel
 from ui.form.preview import PreviewPanel
 from ui.form.settings_form import SECTIONS, SettingsForm
+from ui.form.several import Several
 from ui.markup import note
 
 
@@ -31,21 +35,39 @@ def build(context: Context, tab: gr.Tab) -> None:
     with gr.Accordion("Reward layers and bench", open=False) as fold:
         form.lay_out_layers(fold)
         bench = Bench(context, form)
-    start = gr.Button("Start training", variant="primary", size="lg")
+    with gr.Row():
+        check_button = gr.Button("Check first: will it learn?", size="lg", scale=1)
+        start = gr.Button("Start training", variant="primary", size="lg", scale=2)
     refusal = gr.HTML(elem_id="refusal")
+    check = CheckPanel(context, form, check_button)
     form.lay_out_the_rest()
-    cleared = {refusal: "", preview.view: "", bench.view: "", form.own_layers.declared: {}}
+    several = Several(sorted({field.key for field in form.fields} - {"rewards", "env.name", "seed"}))
+
+    def cleared() -> dict[Any, Any]:
+        own = form.own_layers
+        return check.cleared | {refusal: "", preview.view: "", bench.view: "", own.declared: {}, own.cloned: {}}
 
     def apply_preset(name: str) -> dict[Any, Any]:
-        return form.filled_with(load_config(name)) | cleared
+        return form.filled_with(load_config(name)) | cleared()
+
+    def clone(request: tuple[str, dict[str, Any], str]) -> dict[Any, Any]:
+        run_id, changes, _ = request
+        try:
+            run = context.store.get(run_id or "")
+            config = override(run.config, as_overrides(changes))
+        except LabError as error:
+            return {refusal: note(str(error), "bad")}
+        changed = f", with {', '.join(as_overrides(changes))}" if changes else ""
+        origin = note(f"The form now holds the settings of {run.label()}{changed}. Edit them, or start.", "plain")
+        return cleared() | form.filled_with(config) | form.own_layers.filled_with(config) | {refusal: origin}
 
     def change_task(values: dict[Any, Any]) -> dict[Any, Any]:
         """A preset's recipe suits its own task. What the person has not changed goes back to the defaults."""
         config = load_config(values[preset])
-        recipe = flatten(config.model_dump())
-        defaults = flatten(parse_config({"model": config.model, "env": config.env}).model_dump())
+        recipe = settings_of(config)
+        defaults = settings_of(parse_config({"model": config.model, "env": config.env}))
         before, after = (defaults, recipe) if values[form.env_choice] == config.env.name else (recipe, defaults)
-        return cleared | {
+        return cleared() | {
             field.component: after[field.key]
             for field in form.fields
             if field.key.partition(".")[0] in SECTIONS
@@ -54,18 +76,29 @@ def build(context: Context, tab: gr.Tab) -> None:
 
     def start_run(values: dict[Any, Any]) -> dict[Any, Any]:
         try:
-            run = context.store.create(form.read(values))
+            run, *others = context.store.create_all(sweep(form.read(values), several.read(values)))
         except LabError as error:
             return form.refusing(error, values) | {refusal: note(f"Not started.\n{error}", "bad")}
-        return form.marked_with({}, values) | {
-            refusal: "",
-            context.selected: gr.update(choices=run_choices(context.store), value=run.id, label="Run"),
-            context.tabs: gr.update(selected="Monitor"),
-        }
+        return (
+            form.marked_with({}, values)
+            | several.cleared
+            | {
+                refusal: "",
+                context.selected: gr.update(choices=run_choices(context.store), value=run.id, label="Run"),
+                context.tabs: gr.update(selected="Runs" if others else "Monitor"),
+            }
+        )
 
-    outputs = [*form.outputs, refusal, preview.view, bench.view]
+    outputs = [*form.outputs, refusal, preview.view, bench.view, *check.cleared]
     preset.change(apply_preset, preset, outputs, **context.QUIET)
     form.env_choice.select(change_task, form.inputs | {preset}, outputs, **context.QUIET)
-    start.click(start_run, form.inputs, [*outputs, context.selected, context.tabs], **context.QUIET)
+    start.click(
+        start_run,
+        form.inputs | several.inputs,
+        [*outputs, *several.cleared, context.selected, context.tabs],
+        **context.QUIET,
+    )
+    context.cloning.change(clone, context.cloning, outputs, **context.QUIET)
+    check.connect()
     preview.connect()
     bench.connect()

@@ -17,9 +17,10 @@ from engine.envs.contract import (
     Reply,
     ScriptedPolicy,
     Split,
+    prompt_text,
 )
 from engine.envs.dataset.columns import PROMPT_NAMES, Columns, Example, as_text
-from engine.envs.dataset.loading import PREVIEW_ROWS, column_names, load, read_rows, read_sources
+from engine.envs.dataset.loading import PREVIEW_ROWS, column_names, comparable, load, read_rows, read_sources
 from engine.envs.dataset.options import DatasetOptions
 from engine.envs.dataset.tables import newest_revision
 from engine.errors import blaming
@@ -101,6 +102,12 @@ class Dataset(Environment):
 
     def problem(self, split: Split, index: int) -> Problem:
         return Problem(self.splits[split][index])
+
+    def identities(self, problem: Problem) -> set[str]:
+        """The row too, as another template or system prompt makes another prompt of it."""
+        example = self.examples[problem.seed]
+        row = "\t".join(sorted(map(as_text, example.row.values())))
+        return {comparable(prompt_text(example.prompt or "")), comparable(row)}
 
     def reset(self, seed: int) -> Question:
         return Question(self.examples[seed])

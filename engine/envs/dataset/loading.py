@@ -35,7 +35,7 @@ def load(options: DatasetOptions, fits: Fits, limit: int | None) -> Loaded:
             if example.prompt is not None:
                 examples.append(example)
                 group = as_text(example.row.get(columns.group or ""))
-                keys.append(Keys(_comparable(prompt_text(example.prompt)), _comparable(group)))
+                keys.append(Keys(comparable(prompt_text(example.prompt)), comparable(group)))
         ends.append(len(examples))
     # Split first, so that models with other tokenizers hold out the same rows.
     placed = split_rows(keys, range(ends[0], ends[-1]), options.test_fraction, options.split_seed)
@@ -97,5 +97,5 @@ def _example(columns: Columns, row: Row, number: int) -> Example:
         raise InputError(f"row {number}: {error}") from None
 
 
-def _comparable(text: str) -> str:
+def comparable(text: str) -> str:
     return " ".join(normalize("NFC", text).casefold().split())

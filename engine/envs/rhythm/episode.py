@@ -7,7 +7,7 @@ from engine.envs.rhythm import prompt
 from engine.envs.rhythm.options import RhythmOptions
 from engine.envs.rhythm.picture import draw
 from engine.envs.rhythm.replies import MIDDLE, Digits, belief_error, parse, write
-from engine.envs.rhythm.world import SLOTS, WEEK, State, advance
+from engine.envs.rhythm.world import DAYS, SLOTS, WEEK, State, advance
 from engine.seeds import seeded
 
 
@@ -17,21 +17,22 @@ class Week(Episode):
     options: RhythmOptions
     belief: Digits | None = None
 
+    def __post_init__(self) -> None:
+        self._note_columns()
+
     @property
     def done(self) -> bool:
         return self.state.step >= WEEK
 
     def observe(self) -> Prompt:
         hint = seeded("hint", self.state.seed, self.state.step).random() < self.options.hint_fraction
-        text = prompt.render(
-            self.state, detailed=self.options.detailed, recent_actions=self.options.recent_actions, hint=hint
-        )
-        return [{"role": "user", "content": text}]
+        return [{"role": "user", "content": prompt.render(self.state, self.options, hint)}]
 
     def step(self, reply: Reply) -> Outcome:
         self.belief, action = parse(reply)
         day = self.state.step // len(SLOTS) + 1
         self.state, reward = advance(self.state, action)
+        self._note_columns()
         error = belief_error(self.belief, self.state.profile)
         return Outcome(
             layers={
@@ -46,3 +47,7 @@ class Week(Episode):
 
     def picture(self, reveal: bool) -> str:
         return draw(self.state, self.belief, reveal)
+
+    def _note_columns(self) -> None:
+        day, slot = divmod(self.state.step % WEEK, len(SLOTS))
+        self.columns = {"day": DAYS[day], "slot": SLOTS[slot], "event": self.state.event or "none"}

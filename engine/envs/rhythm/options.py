@@ -14,6 +14,11 @@ class RhythmOptions(EnvOptions):
     detailed: bool = setting(
         False, "Detailed prompt", "Add the rulebook and exact numbers. Small models learn faster without."
     )
+    evidence: Literal["actions", "tally"] = setting(
+        "actions",
+        "Evidence of traits",
+        "How each recent action went, or a three-word tally of the whole week, which a small model can learn to use.",
+    )
     recent_actions: int = setting(3, "Recent actions shown", "Each is evidence of who the person is.", ge=1, le=WEEK)
     hint_fraction: float = setting(0.0, "Hint fraction", "The share of prompts that show the profile.", ge=0, le=1)
     train_episodes: int = setting(

@@ -11,6 +11,7 @@ from engine.envs.rhythm.replies import MIDDLE, Digits, to_digits, write
 from engine.envs.rhythm.world import ACTIONS, TRAIT_STRENGTH, advance, changes_from, trait_loads
 
 NEED = (0.87, 0.65, 0.43, 0.17)  # a meter's typical shortfall at each worded level
+TALLY_DIGITS = (1, 3, 5, 7, 9)  # the median trait of those with each word
 PRIOR_STRENGTH = 0.25  # about the variance of a worded fit over the variance of a trait
 
 
@@ -31,8 +32,12 @@ def _tend_needs(reading: Reading) -> str:
 
 
 def _infer_traits(reading: Reading) -> Digits:
-    if reading.hint or not reading.recent:
-        return reading.hint or MIDDLE
+    if reading.hint:
+        return reading.hint
+    if reading.tally:
+        return tuple(TALLY_DIGITS[level] for level in reading.tally)
+    if not reading.recent:
+        return MIDDLE
     loads = TRAIT_STRENGTH * np.array([trait_loads(action, slot) for slot, action, _ in reading.recent])
     surprises = np.array([fit - 1 for *_, fit in reading.recent])
     lean = np.linalg.solve(loads.T @ loads + PRIOR_STRENGTH * np.eye(3), loads.T @ surprises)

@@ -1,0 +1,76 @@
+"""Preflight's worker: a scratch run's first steps through the training code, measured. Nothing is kept."""
+
+import math
+import sys
+from contextlib import closing
+from pathlib import Path
+from random import Random
+
+from engine.diagnosis.preflight import GROUPS, Measurements, measurements_file, rehearsal_log
+from engine.runs.files import append_record, write_text
+from engine.task import Task
+from engine.training import worker
+from engine.training.reporter import Reporter
+
+TIMING_SECONDS = 4.0
+GOOD_REPLIES = 64
+
+
+def rehearse(reporter: Reporter) -> None:
+    from engine.evaluation.held_out import evaluation_size
+    from engine.models.devices import total_memory
+    from engine.training import pipeline
+    from engine.training.schedule import Schedule
+    from engine.training.stage import run_stage
+    from engine.training.validation import validation_size
+
+    run, config = reporter.run, reporter.run.config
+    with closing(Task(config)) as task:
+        base = pipeline.load_for(reporter, task)
+        loading_seconds = reporter.seconds_spent
+        pipeline.make_start(reporter, task, base)
+        problems = evaluation_size(task)
+        reporter.report("timing")
+        cost = pipeline.time_evaluation(reporter, task, base, TIMING_SECONDS) if problems else None
+
+        trainer = pipeline.grpo_trainer(reporter, task, base, Schedule(1))
+        batches = math.ceil(GROUPS / config.train.prompts_per_step)
+        for batch in range(1, batches):  # first, so that the update's time is not that of a cold start
+            reporter.report("sampling", batch - 1, batches - 1)
+            append_record(rehearsal_log(run), trainer.source.sample(batch, batches)[1])
+        run_stage(trainer, "grpo", reporter)
+        append_record(rehearsal_log(run), run.metrics()[0])
+
+        measurements = Measurements(
+            loading_seconds=loading_seconds,
+            evaluation_seconds=problems * cost.final if cost else 0.0,
+            validation_seconds=validation_size(task, problems) * cost.one_pass if cost else 0.0,
+            train_size=task.env.train_size,
+            has_demonstrations=_demonstrates(task),
+            good_reply_tokens=_good_reply_tokens(task),
+            memory_total_bytes=total_memory(base.device),
+        )
+    write_text(measurements_file(run), measurements.model_dump_json())
+
+
+def _demonstrates(task: Task) -> bool:
+    if not (demonstrated := task.env.demonstrated()):
+        return False
+    with closing(task.env.replay(task.env.problem("train", demonstrated[0]))) as episode:
+        return task.env.demonstration(episode) is not None
+
+
+def _good_reply_tokens(task: Task) -> list[int]:
+    """The lengths of demonstrations or, failing those, of the oracle's replies."""
+    env, lengths = task.env, []
+    oracle = env.scripted_policies().get("oracle", lambda *_: None)
+    for index in range(min(GOOD_REPLIES, env.train_size)):
+        with closing(env.replay(env.problem("train", index))) as episode:
+            text = env.demonstration(episode) or oracle(episode, Random(0))
+        if text:
+            lengths.append(len(task.encoder.encode_reply(text)))
+    return lengths
+
+
+if __name__ == "__main__":
+    worker.main(Path(sys.argv[1]), rehearse)

@@ -1,0 +1,49 @@
+"""Held-out checks during GRPO, on validation problems and sampled as in training, so they share its chart."""
+
+import time
+from typing import Any
+
+from engine.config import Eval
+from engine.evaluation.held_out import HeldOut
+from engine.evaluation.statistics import difference
+from engine.rollouts.collector import Actor
+from engine.runs.files import append_record, read_records, rewind_log
+from engine.runs.run import Run
+from engine.task import Task
+
+
+def validation_size(task: Task, most: int) -> int:
+    """0 if the run does not validate."""
+    config, available = task.config, task.env.held_out_size("validation")
+    size = min(most, config.eval.episodes, config.eval.validation_episodes, most if available is None else available)
+    return size if config.train.eval_steps and size > 1 else 0
+
+
+class Validator:
+    def __init__(self, run: Run, task: Task, actor: Actor, size: int) -> None:
+        self.log, self.task, self.actor = run.validation_log, task, actor
+        rewind_log(self.log, run.saved_step())
+        records = [record for record, _ in read_records(self.log)]
+        self.last_step = records[-1]["step"] if records else None
+        self.start_totals: list[float] | None = records[0]["totals"] if records else None
+        size = len(self.start_totals) if self.start_totals else size  # a resume keeps the same problems
+        self.held_out = HeldOut(task, Eval(episodes=size, split="validation", seed=task.config.eval.seed))
+
+    def is_due(self, step: int, steps: int) -> bool:
+        return step != self.last_step and (step % self.task.config.train.eval_steps == 0 or step >= steps)
+
+    def validate(self, step: int) -> dict[str, float]:
+        """Logs a line, and returns its means."""
+        began = time.perf_counter()
+        trial = self.held_out.trial(self.actor)
+        layers = {f"rewards/{name}/mean": mean for name, mean in trial.score.layers.items() if mean is not None}
+        means = {"reward": trial.score.mean, **layers}
+        record: dict[str, Any] = {"step": step, **means}
+        if self.start_totals is None:
+            record["totals"] = self.start_totals = trial.totals
+        else:
+            gain = difference(trial.totals, self.start_totals, self.task.env.repeatable)
+            record |= {"gain": gain.mean, "gain_low": gain.low, "gain_high": gain.high}
+        append_record(self.log, record | {"seconds": time.perf_counter() - began})
+        self.last_step = step
+        return means

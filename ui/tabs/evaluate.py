@@ -1,0 +1,110 @@
+"""Evaluate: any policies on the same held-out problems, and a closer look at where they differ."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from engine.config import Eval, Sampling
+from engine.config_files import preset_names, settings_of
+from engine.errors import LabError
+from engine.evaluation.comparison import Comparison, with_changes
+from engine.evaluation.stored import reusable_evaluation
+from engine.inference.messages import EvaluateRequest, PlayersRequest
+from engine.runs.choices import checkpoint_names
+from ui.context import Context, run_choices
+from ui.evaluation_results import EvaluationResults
+from ui.form.fields import add_fields, specs_of
+from ui.markup import note
+
+UP_FRONT = ("eval.episodes", "eval.samples", "eval.greedy", "eval.split")
+FOLDED = (
+    *("sampling.temperature", "sampling.top_p", "sampling.top_k", "sampling.max_completion_length"),
+    *("eval.mode", "eval.seed", "eval.success_layer"),
+)
+
+
+def build(context: Context, tab: gr.Tab) -> None:
+    with gr.Column(visible=False) as controls:
+        with gr.Row(elem_classes="fields"):
+            info = "A checkpoint, another run or a scripted policy. For a Hub adapter, type adapter:owner/name."
+            judged = gr.Dropdown([], label="Judge", info=info, allow_custom_value=True, scale=1)
+            info = "Any number; the verdict is against the first. Empty is start, base and every scripted policy."
+            against = gr.Dropdown([], label="Against", info=info, multiselect=True, allow_custom_value=True, scale=1)
+        specs = specs_of(Eval, "eval.") | specs_of(Sampling, "sampling.")
+        fields = add_fields({key: specs[key] for key in UP_FRONT}, {}, (), id_prefix="evaluate")
+        with gr.Accordion("Decoding, and other tasks to catch regressions", open=False):
+            fields += add_fields({key: specs[key] for key in FOLDED}, {}, (), id_prefix="evaluate")
+            info = "Presets, other runs’ tasks or TOML files, on which the same models are compared too."
+            tasks = gr.Dropdown([], label="Other tasks", info=info, multiselect=True, allow_custom_value=True)
+        with gr.Row():
+            start = gr.Button("Evaluate", variant="primary", size="lg", scale=5)
+            cancel = gr.Button("Cancel", size="lg", visible=False)
+    status = gr.HTML(elem_id="evaluating")
+    results = EvaluationResults(context)
+    followed = gr.State()  # the run whose settings the fields hold
+
+    def open_on(run_id: str | None, earlier: str | None) -> dict[Any, Any]:
+        if (run := context.find(run_id)) is None:
+            empty = note("No run yet. Train one, then compare it here with its start, other runs and baselines.")
+            return results.of(None) | {controls: gr.update(visible=False), status: empty, followed: None}
+        updates = {controls: gr.update(visible=True), followed: run.id}
+        if run.id != earlier:
+            own = settings_of(run.config) | ({} if run.config.eval.episodes else {"eval.episodes": Eval().episodes})
+            updates |= {field.component: own[field.key] for field in fields}
+            updates |= {judged: "trained", against: [], tasks: [], status: ""}
+        return updates | results.of(run)
+
+    def offer(run_id: str | None) -> Iterator[list[Any]]:
+        """The scripted policies come second, as listing them may have to load the task."""
+        if (run := context.find(run_id)) is None:
+            yield [gr.skip()] * 3
+            return
+        others = [choice for choice in run_choices(context.store) if choice[1] != run.id]
+        sources = gr.update(choices=[*preset_names(), *others])
+        yield [*(gr.update(choices=[*checkpoint_names(run), *others]) for _ in range(2)), sources]
+        try:
+            scripted, _ = next(context.inference.stream(PlayersRequest(run.config)))
+        except LabError:
+            return  # Evaluate says why, if it is pressed
+        yield [*(gr.update(choices=[*checkpoint_names(run), *scripted, *others]) for _ in range(2)), gr.skip()]
+
+    def idle() -> dict[Any, Any]:
+        return {start: gr.update(interactive=True), cancel: gr.update(visible=False), status: ""}
+
+    def evaluate(values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+        yield {start: gr.update(interactive=False), cancel: gr.update(visible=True), status: note("Loading…", "plain")}
+        try:
+            run = context.store.get(values[context.selected] or "")
+            given = {field.key: values[field.component] for field in fields}
+            config = with_changes(run, [f"{key}={'' if value is None else value}" for key, value in given.items()])
+            who = (values[judged] or "trained", tuple(values[against] or ()))
+            comparison = Comparison(run, config, *who, tuple(values[tasks] or ()))
+            if not reusable_evaluation(comparison):
+                for done, passes in context.inference.stream(EvaluateRequest(comparison)):
+                    yield {status: note(f"Evaluating: {done} of {passes} passes over the problems.", "plain")}
+            yield idle() | results.of(run, comparison.result_file.name)
+        except LabError as error:
+            yield idle() | {status: note(str(error), "bad")}
+
+    def follow(shown: str | None, *ids: str | None) -> Any:
+        return open_on(*ids) if shown == tab.label else gr.skip()
+
+    quiet, lists = context.QUIET, [judged, against, tasks]
+    settings = [field.component for field in fields]
+    outputs = [controls, status, followed, *lists, *settings, *results.outputs]
+    tab.select(open_on, [context.selected, followed], outputs, **quiet).then(offer, context.selected, lists, **quiet)
+    changed = context.selected.change(
+        follow, [context.open_tab, context.selected, followed], outputs, trigger_mode="always_last", **quiet
+    )
+    changed.then(_offer_if_open(offer, tab), [context.open_tab, context.selected], lists, **quiet)
+    buttons = [start, cancel, status]
+    running = start.click(evaluate, {context.selected, *lists, *settings}, [*buttons, *results.outputs], **quiet)
+    cancel.click(idle, outputs=buttons, cancels=running, **quiet)
+
+
+def _offer_if_open(offer: Any, tab: gr.Tab) -> Any:
+    def offering(shown: str | None, run_id: str | None) -> Iterator[list[Any]]:
+        yield from offer(run_id if shown == tab.label else None)
+
+    return offering

@@ -1,0 +1,155 @@
+"""Runs: the queue and the history. Rename, clone or delete one, and overlay several."""
+
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from engine.errors import LabError
+from engine.evaluation.stored import stored_evaluation
+from engine.runs.curves import LAYER_COLOURS, layer_colours, overlaid_charts
+from engine.runs.run import Run
+from engine.sweeps import differing_settings
+from ui.charts import charts_component, charts_value
+from ui.context import Context, run_choices
+from ui.markup import Html, join, note, swatch, table, tag
+from ui.wording import phase_and_count
+
+REFRESH_SECONDS = 4
+RUNS_LISTED = 50
+CHOOSE_ON_CLICK = """element.addEventListener("click", (event) => {
+  const id = event.target.closest("tr")?.querySelector(".id")?.textContent;
+  if (id) trigger("select", {id});
+});"""
+
+
+def build(context: Context, tab: gr.Tab) -> None:
+    listing = gr.HTML(elem_id="runs-table", js_on_load=CHOOSE_ON_CLICK)
+    with gr.Row():
+        name = gr.Textbox("", label="Name of the selected run", max_lines=1, scale=4)
+        rename, clone, delete = (
+            gr.Button(label, scale=1, min_width=130, elem_classes="beside-field")
+            for label in ("Rename", "Clone and edit", "Delete…")
+        )
+    problem = gr.HTML(elem_id="runs-problem")
+    with gr.Row(visible=False) as asking:
+        confirm, keep = gr.Button("Delete it for good", variant="stop"), gr.Button("Keep it")
+    doomed = gr.State()  # the run that the question named, whatever is selected by the time of the answer
+    overlay = gr.Dropdown(
+        [],
+        multiselect=True,
+        max_choices=len(LAYER_COLOURS),
+        allow_custom_value=True,
+        label="Overlay",
+        info="Runs to draw together, with the settings that differ.",
+    )
+    differences = gr.HTML(elem_id="differences")
+    charts = charts_component("overlay")
+    timer = gr.Timer(REFRESH_SECONDS)
+    calm = {problem: "", asking: gr.update(visible=False), doomed: None}
+
+    def refresh(run_id: str | None, ids: list[str]) -> dict[Any, Any]:
+        runs = [run for each in ids or [] if (run := context.find(each))]
+        labelled = _by_short_label(runs)
+        return {
+            listing: _listing(context.store.runs(), run_id),
+            differences: _differences(labelled),
+            charts: charts_value(overlaid_charts(labelled), ", ".join(run.id for run in runs), name_curves=True),
+        }
+
+    def open_on(run_id: str | None, ids: list[str]) -> dict[Any, Any]:
+        run, choices = context.find(run_id), run_choices(context.store)
+        ids = [each for each in ids or [] if context.find(each)] or [each for _, each in choices[:2]]
+        chosen = {name: run.status().name if run else "", overlay: gr.update(choices=choices, value=ids)}
+        return refresh(run_id, ids) | chosen | calm
+
+    def rename_run(run_id: str, text: str, ids: list[str]) -> dict[Any, Any]:
+        try:
+            context.store.get(run_id or "").rename(text)
+        except LabError as error:
+            return {problem: note(str(error), "bad")}
+        return open_on(run_id, ids) | {context.selected: gr.update(choices=run_choices(context.store), value=run_id)}
+
+    def ask(run_id: str | None) -> dict[Any, Any]:
+        if (run := context.find(run_id)) is None:
+            return calm
+        question = note(f"Delete {run.label()}, with its adapters and logs? This cannot be undone.", "bad")
+        return {problem: question, asking: gr.update(visible=True), doomed: run.id}
+
+    def delete_run(run_id: str | None, ids: list[str]) -> dict[Any, Any]:
+        try:
+            context.store.delete(context.store.get(run_id or ""))
+        except LabError as error:
+            return calm | {problem: note(str(error), "bad")}
+        choices = run_choices(context.store)
+        newest = choices[0][1] if choices else None
+        return open_on(newest, ids) | {context.selected: gr.update(choices=choices, value=newest)}
+
+    def choose(event: gr.EventData) -> Any:
+        return gr.update(choices=run_choices(context.store), value=event.id)
+
+    def if_open(action: Any) -> Any:
+        return lambda shown, *values: action(*values) if shown == tab.label else gr.skip()
+
+    inputs, quiet = [context.selected, overlay], context.QUIET
+    drawn = [listing, differences, charts]
+    outputs = [*drawn, name, overlay, *calm]
+    tab.select(open_on, inputs, outputs, **quiet)
+    context.selected.change(if_open(open_on), [context.open_tab, *inputs], outputs, trigger_mode="always_last", **quiet)
+    timer.tick(if_open(refresh), [context.open_tab, *inputs], drawn, **quiet)
+    overlay.input(refresh, inputs, drawn, trigger_mode="always_last", **quiet)
+    listing.select(choose, outputs=context.selected, **quiet)
+    gr.on(
+        [rename.click, name.submit],
+        rename_run,
+        [context.selected, name, overlay],
+        [*outputs, context.selected],
+        **quiet,
+    )
+    clone.click(lambda run_id: context.clone(run_id, {}), context.selected, [context.cloning, context.tabs], **quiet)
+    delete.click(ask, context.selected, list(calm), **quiet)
+    keep.click(lambda: dict(calm), outputs=list(calm), **quiet)
+    confirm.click(delete_run, [doomed, overlay], [*outputs, context.selected], **quiet)
+
+
+def _listing(runs: list[Run], selected: str | None) -> Html:
+    if not runs:
+        return note("No run yet. Start one in Train, or queue several to compare here.")
+    older = len(runs) - RUNS_LISTED
+    header = ["Run", "State", "Progress", "Task", "Model", "Trained − start"]
+    rows = table(header, [_row(run, run.id == selected) for run in runs[:RUNS_LISTED]])
+    return join(
+        rows, tag("p", f"The Run box at the top also finds {older:,} older ones.", css="muted") if older > 0 else ""
+    )
+
+
+def _row(run: Run, is_selected: bool) -> list[str]:
+    status, evaluation = run.status(), stored_evaluation(run)
+    run_id = tag("small" if status.name else "span", run.id, css="id chosen" if is_selected else "id")
+    return [
+        join(tag("strong", status.name), run_id),
+        tag("span", status.state, css=f"state {status.state}"),
+        f"{run.saved_step():,} steps" if status.state in ("finished", "queued") else phase_and_count(status.progress),
+        run.config.env.name,
+        Path(run.config.model).name,
+        str(evaluation.gain) if evaluation else "",
+    ]
+
+
+def _by_short_label(runs: list[Run]) -> dict[str, Run]:
+    names = [run.status().name for run in runs]
+    return {
+        name if name and names.count(name) == 1 else run.label(): run for name, run in zip(names, runs, strict=True)
+    }
+
+
+def _differences(runs: dict[str, Run]) -> Html:
+    if len(runs) < 2:
+        return Html("")
+    settings = differing_settings([run.config for run in runs.values()])
+    rows = [
+        [key, *(tag("span", "–" if value is None else str(value), css="reply wide") for value in values)]
+        for key, values in settings.items()
+    ]
+    header = ["Setting", *(swatch(label, colour) for label, colour in layer_colours(list(runs)).items())]
+    return table(header, rows) if rows else tag("p", "Their settings are the same.", css="muted")
