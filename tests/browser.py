@@ -79,3 +79,18 @@ def unfold(page, *titles):
 def pick(page, label, option):
     page.get_by_role("combobox", name=label, exact=True).click()
     page.get_by_role("option", name=option, exact=True).click()
+
+
+def pick_several(page, label, *options):
+    box = page.get_by_role("combobox", name=label, exact=True)
+    for option in options:
+        box.click()
+        page.get_by_role("option", name=option, exact=True).click()
+    box.blur()
+
+
+def download(page, click):
+    """The name and the bytes of the file that `click` makes the browser save."""
+    with page.expect_download(timeout=60_000) as saving:
+        click()
+    return saving.value.suggested_filename, saving.value.path().read_bytes()

@@ -62,6 +62,14 @@ def cli(capsys, store):
     return call
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from tests.browser import chromium  # the other tests need no Playwright
+
+    with chromium() as browser:
+        yield browser
+
+
 @pytest.fixture
 def spaces_env(monkeypatch):
     monkeypatch.setitem(ENVIRONMENTS, "spaces", tiny.Spaces)

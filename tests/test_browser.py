@@ -5,24 +5,17 @@ import re
 
 import httpx
 import psutil
-import pytest
 from playwright.sync_api import expect
 
 from engine.runs.files import append_record
 from engine.training.reporter import Reporter
-from tests.browser import chromium, field, fill_in, go_to, open_page, pick, press, serving, unfold
+from tests.browser import field, fill_in, go_to, open_page, pick, press, serving, unfold
 from tests.stand_in_hub import TOKEN
 from tests.test_runs import wait_until
 from tests.tiny import tiny_config
 
 HOSTILE = "<answer>4</answer> <img src=x onerror='window.hacked=1'> **a** ${7*7} {{value}}"
 NOISY_WORKER = "import sys\nif 'engine.training.worker' in sys.orig_argv:\n    print('x' * 2**20)\n"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def plotted_steps(page):
@@ -47,7 +40,7 @@ def test_train_monitor_chat_play_publish(browser, rhythm_model, store, hub):
 
         expect(page.locator("#status")).to_contain_text(re.compile(r"GRPO: .* left .* s a step .* GB memory"))
         expect(page.locator("#groups")).to_contain_text("Lately:")
-        expect(page.locator("#charts figure")).to_have_count(11)
+        expect(page.locator("#charts figure")).to_have_count(12)
         expect(page.locator("#charts figcaption").first).to_have_text("Total reward")
         (run,) = store.runs()
         wait_until(run.checkpoints)
@@ -121,7 +114,7 @@ def test_a_run_outlives_its_browser_however_much_it_prints(browser, model, store
         page = open_page(browser, url)
         go_to(page, "Monitor")
         expect(page.locator("#verdict")).to_contain_text("After GRPO the model is")
-        expect(page.locator("[data-key=reward] .point")).to_have_count(5)
+        expect(page.locator("[data-key=reward] .point")).to_have_count(5 + 2)  # validated at each end
 
 
 def test_live_charts_keep_zoom_and_hidden_traces_in_a_page_that_stays_flat(browser, model, store):

@@ -18,7 +18,7 @@ SAVE = """(file) => {
 
 def download_button(label: str, write: Callable[[dict[Any, Any], Path], Path], inputs: set[Any]) -> gr.Button:
     """`write` gets the inputs' values and an empty folder, and returns the file. gr.DownloadButton needs it sooner."""
-    button, file = gr.Button(label), gr.File(visible="hidden")
+    button, file = gr.Button(label), gr.File(elem_classes="unseen")
 
     def make(values: dict[Any, Any]) -> Iterator[str | None]:
         with tempfile.TemporaryDirectory() as folder:

@@ -23,7 +23,7 @@ NO_SLICES = "(nothing)"
 class EvaluationResults:
     def __init__(self, context: Context) -> None:
         self.context = context
-        choice = partial(gr.Dropdown, [], allow_custom_value=True, filterable=False)
+        choice = partial(gr.Dropdown, [], allow_custom_value=True)
         with gr.Column(visible=False) as self.panel:
             self.which = choice(label="Result")
             self.view = gr.HTML(elem_id="evaluation")

@@ -84,7 +84,7 @@ def _grpo_charts(run: Run, log: Columns) -> list[Chart]:
     charts = [
         Chart("reward", "Total reward", [_curve(log, "reward", "training"), *_validation(run, "validation")]),
         Chart("weighted", "Reward layers, weighted", by_layer("mean", weighted=True)),
-        Chart("share", "Share of the advantage (below 0 pulls against)", by_layer("advantage_share")),
+        Chart("share", "Who steers: share of the advantage", by_layer("advantage_share")),
         Chart("raw", "Reward layers, raw", by_layer("mean")),
         Chart("missing", f"Replies with no score: {', '.join(curve.name for curve in missing)}", missing),
         *(Chart(key, title, [_curve(log, key, key)]) for key, title in PLAIN_CHARTS.items() if log.has(key)),

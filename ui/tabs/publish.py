@@ -21,7 +21,6 @@ def build(context: Context, tab: gr.Tab) -> None:
             label="Checkpoint",
             info="Trained is the last step; best won on validation.",
             allow_custom_value=True,
-            filterable=False,
         )
         repo = gr.Textbox("", label="Repository", info="A name, or owner/name. It is created if need be.", max_lines=1)
         token = gr.Textbox(
