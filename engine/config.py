@@ -1,7 +1,7 @@
 """A run's settings. Imports no torch, so a bad one is refused before anything loads."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
@@ -16,8 +16,10 @@ DEFAULT_STEPS = 100
 MAX_STEPS = 10**7
 LENGTHS = ("max_steps", "epochs", "max_minutes")
 TRACKERS = ("tensorboard", "wandb", "trackio")
+Mode = Literal["auto", "decisions", "episodes"]
 Optimiser = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd", "muon"]
 MAX_WEIGHT = 1e6
+MAX_STAGES = 100
 
 
 class Sampling(Settings):
@@ -50,6 +52,11 @@ class Train(Settings):
         None, "Time budget (minutes)", "The run, with its evaluation, is shortened to fit. Optional.", gt=0, le=10**6
     )
     prompts_per_step: int = setting(2, "Prompts a step", "Groups in each update.", ge=1, le=4096)
+    mode: Mode = setting(
+        "auto", "Train on", "Single decisions from replayed states, or episodes. Auto is the task’s own way."
+    )
+    horizon: int | None = setting(None, "Horizon", "An episode’s most turns. Empty plays it from start to end.", ge=1)
+    discount: float = setting(1.0, "Discount", "Each later turn’s reward counts this much less.", gt=0, le=1)
     max_resamples: int = setting(
         0, "Replacement prompts", "Fresh prompts that a step may try in place of groups with no signal.", ge=0, le=4096
     )
@@ -122,7 +129,7 @@ class Eval(Settings):
     episodes: int = setting(
         200, "Held-out problems", "How many to evaluate on. At 0 a run evaluates nothing.", ge=0, le=100_000
     )
-    mode: Literal["auto", "decisions", "episodes"] = setting(
+    mode: Mode = setting(
         "auto", "Evaluate on", "One decision for each held-out seed, or its whole episode. Auto is as in training."
     )
     greedy: bool = setting(False, "Greedy decoding", "Take the likeliest token instead of sampling as in training.")
@@ -146,10 +153,36 @@ class Eval(Settings):
         return episodes
 
 
+class Stage(Settings):
+    """What it leaves out is the run's own setting, and for difficulty the one that was reached."""
+
+    name: str = setting("", "Name", "Marks the stage on the charts.", max_length=40)
+    steps: int = setting(..., "Steps", "Its length.", ge=1, le=MAX_STEPS)
+    learning_rate: float | None = setting(None, "Rate", "Its peak rate.", gt=0, le=1)
+    rewards: dict[str, float] = setting({}, "Layer weights", "Like format=1, success=0.")
+    difficulty: str | None = setting(None, "Difficulty", "At its beginning.")
+    threshold: float | None = setting(None, "Threshold", "The validation reward that raises the difficulty.")
+    mode: Mode | None = setting(None, "Mode", "decisions or episodes.")
+    horizon: int | None = setting(None, "Horizon", "An episode’s most turns.", ge=1)
+    discount: float | None = setting(None, "Discount", "For episodes.", gt=0, le=1)
+    temperature: float | None = setting(None, "Temperature", "For sampling.", ge=0.01, le=10)
+
+
+class Curriculum(Settings):
+    start_stage: int = setting(1, "Start at stage", "A later one goes with an earlier run’s adapter.", ge=1)
+    threshold: float | None = setting(
+        None, "Raise difficulty at", "The validation reward, at the present difficulty, that raises it. Optional."
+    )
+    difficulty: str | None = setting(
+        None, "First difficulty", "Empty is the stage’s or, with a threshold, the easiest."
+    )
+    levels: Names = setting([], "Difficulty levels", "Easiest first. Empty takes the task’s own.")
+
+
 class RunConfig(Settings):
     model: str = setting(..., "Model", "A Hub id or a folder.")
     adapter: str | None = setting(
-        None, "Start from adapter", "A PEFT adapter's Hub id or folder. Empty starts from the base model."
+        None, "Start from adapter", "A PEFT adapter's Hub id or folder, or a run's id. Optional."
     )
     check_adapter_base: bool = setting(
         True, "Check the adapter's base", "Refuse an adapter that was made for a model of another name."
@@ -174,6 +207,25 @@ class RunConfig(Settings):
     train: Train = Train()
     lora: Lora = Lora()
     eval: Eval = Eval()
+    stages: list[Stage] = Field([], max_length=MAX_STAGES)
+    curriculum: Curriculum = Curriculum()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _length_from_stages(cls, tables: Any, parse: Callable[[Any], Self]) -> Self:
+        config = parse(tables)
+        train = tables.get("train", {}) if isinstance(tables, dict) else None
+        if config.stages_to_run and isinstance(train, dict) and all(train.get(key) is None for key in LENGTHS):
+            steps = sum(stage.steps for stage in config.stages_to_run)
+            return config.model_copy(update={"train": config.train.model_copy(update={"max_steps": steps})})
+        return config
+
+    @field_validator("curriculum")
+    @classmethod
+    def _starts_at_a_stage(cls, curriculum: Curriculum, info: ValidationInfo) -> Curriculum:
+        if "stages" in info.data and curriculum.start_stage > (count := max(1, len(info.data["stages"]))):
+            raise _KeyedError("start_stage", f"the last stage is {count}")
+        return curriculum
 
     @field_validator("env", mode="before")
     @classmethod
@@ -204,6 +256,26 @@ class RunConfig(Settings):
     def weights(self) -> dict[str, float]:
         """By layer name, where a key of `rewards` may also name a file."""
         return {split_key(key)[1]: weight for key, weight in self.rewards.items()}
+
+    @property
+    def stages_to_run(self) -> list[Stage]:
+        return self.stages[self.curriculum.start_stage - 1 :]
+
+    @property
+    def levels(self) -> list[str]:
+        return self.curriculum.levels or list(ENVIRONMENTS[self.env.name].difficulties)
+
+    @property
+    def raises_difficulty(self) -> bool:
+        return any(each.threshold is not None for each in (self.curriculum, *self.stages_to_run))
+
+    @property
+    def has_curriculum(self) -> bool:
+        return bool(self.stages or self.raises_difficulty or self.curriculum.difficulty)
+
+    def at_difficulty(self, level: str) -> Self:
+        options = type(self.env).model_validate(self.env.model_dump(exclude_none=True) | {"difficulty": level})
+        return self.model_copy(update={"env": options})
 
     def with_layers(self, declared: Mapping[str, Layer]) -> Self:
         """With weights for the environment's layers, which parsing cannot know if they are in a person's code."""
@@ -245,7 +317,7 @@ def parse_config(tables: Mapping[str, Any]) -> RunConfig:
 
 
 def _explain(detail: Mapping[str, Any], tables: Mapping[str, Any]) -> tuple[str, str]:
-    key = ".".join(map(str, detail["loc"]))
+    key = ".".join(str(part + 1) if isinstance(part, int) else part for part in detail["loc"])  # stages count from 1
     cause = detail.get("ctx", {}).get("error")
     if isinstance(cause, _KeyedError):
         return f"{key}.{cause.key}", str(cause)
@@ -264,6 +336,8 @@ def _nearest_key(key: str, tables: Mapping[str, Any]) -> str:
         if isinstance(field.default, Settings):
             known += [f"{section}.{name}" for name in type(field.default).model_fields]
     known += [f"layers.{layer}.{name}" for layer, kind in BUILT_IN.items() for name in kind.model_fields]
+    if key.startswith("stages."):
+        return suggest(key.rpartition(".")[2], Stage.model_fields)
     if key.startswith("env."):
         known += [f"env.{name}" for name in ENVIRONMENTS[tables["env"]["name"]].Options.model_fields]
     in_another_table = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]

@@ -73,7 +73,9 @@ def to_toml(config: RunConfig) -> str:
     unused = {
         name for name, kind in BUILT_IN.items() if name not in config.rewards and getattr(config.layers, name) == kind()
     }
-    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude={"layers": unused}))
+    return tomli_w.dumps(
+        config.model_dump(exclude_none=True, exclude={"layers": unused, **({} if config.stages else {"stages": True})})
+    )
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -102,7 +104,8 @@ def _nest(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _overridden(values: dict[str, Any], overrides: Sequence[str]) -> RunConfig:
     changes = _with_absolute_folders(dict(map(_parse_override, overrides)), Path.cwd())
-    if changes.keys() & LENGTH_KEYS:
+    restaged = changes.get("stages", values.get("stages")) and changes.keys() & {"stages", "curriculum.start_stage"}
+    if changes.keys() & LENGTH_KEYS or restaged:
         # A new length replaces the old one, but a time budget stands until it is itself changed.
         values = {key: value for key, value in values.items() if key not in ("train.max_steps", "train.epochs")}
     return parse_config(_nest(values | changes))

@@ -25,6 +25,7 @@ def _from_commas(value: Any) -> Any:
 
 # Each is given as a TOML value or as text, and stored as text: TOML has no null, and a form has only text.
 Json = Annotated[T, BeforeValidator(_from_json), PlainSerializer(lambda value: json.dumps(value, ensure_ascii=False))]
+AsText = Annotated[T, BeforeValidator(str)]  # for choices that include numbers
 Names = Annotated[list[str], BeforeValidator(_from_commas), PlainSerializer(lambda names: ", ".join(names))]
 
 

@@ -5,8 +5,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from huggingface_hub.utils import validate_repo_id
+from pydantic import ValidationError
 
-from engine.config import RunConfig
+from engine.config import MAX_WEIGHT, RunConfig
 from engine.envs.contract import Environment
 from engine.envs.registry import make_environment
 from engine.errors import ConfigError, InputError, blaming
@@ -26,6 +27,7 @@ def settle(config: RunConfig) -> RunConfig:
         config = config.model_copy(update={"env": options}).with_layers(env.layers)
         check_layers(config)
         check_gaps(config, env)
+    check_curriculum(config)
     return config
 
 
@@ -49,6 +51,44 @@ def check_layers(config: RunConfig) -> None:
         if file:
             with blaming(f"rewards.{key}"):
                 _check_function(Path(file), name)
+
+
+def check_curriculum(config: RunConfig) -> None:
+    named = {"curriculum.difficulty": [config.curriculum.difficulty], "curriculum.levels": config.curriculum.levels}
+    for number, stage in enumerate(config.stages, start=1):
+        named[f"stages.{number}.difficulty"] = [stage.difficulty]
+        with blaming(f"stages.{number}.rewards"):
+            _check_stage_weights(stage.rewards, config.weights)
+    for key, levels in named.items():
+        for level in filter(None, levels):
+            with blaming(key):
+                _check_level(config, level)
+    if config.raises_difficulty and not config.levels:
+        raise ConfigError({"curriculum.levels": "a threshold needs the levels to climb, easiest first"})
+    if config.raises_difficulty and not (config.train.eval_steps and config.eval.episodes):
+        raise ConfigError({"train.eval_steps": "a threshold needs validation: keep this and eval.episodes above 0"})
+
+
+def _check_stage_weights(given: dict[str, float], weights: dict[str, float]) -> None:
+    for name, weight in given.items():
+        if name not in weights:
+            raise InputError(f"the run has no layer {name!r}. {suggest(name, weights)}")
+        if abs(weight) > MAX_WEIGHT:
+            raise InputError(f"a weight must be within ±{MAX_WEIGHT:,.0f}")
+    if not any((weights | given).values()):
+        raise InputError("no layer has a weight, so there is nothing to learn from")
+
+
+def _check_level(config: RunConfig, level: str) -> None:
+    if "difficulty" not in type(config.env).model_fields:
+        raise InputError(f"the task {config.env.name} has no difficulty levels")
+    try:
+        config.at_difficulty(level)
+        is_known = level in config.levels or not config.raises_difficulty or not config.levels
+    except ValidationError:
+        is_known = False
+    if not is_known:
+        raise InputError(f"there is no level {level!r}. {suggest(level, config.levels)}")
 
 
 def _check_function(file: Path, name: str) -> None:

@@ -3,15 +3,26 @@
 import json
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from engine.config import RunConfig
-from engine.envs.contract import Prompt, Reply, ToolChat
+from engine.config import RunConfig, Stage
+from engine.envs.contract import Problem, Prompt, Reply, ToolChat
 from engine.envs.registry import make_environment
 from engine.rewards.scorer import Scorer
 
 if TYPE_CHECKING:
     from engine.models.encoding import Encoder
+
+
+class Span(NamedTuple):
+    """How much of an episode a rollout is."""
+
+    horizon: int | None = 1  # None is all of it
+    discount: float = 1.0
+
+    def start_of(self, problem: Problem) -> Problem:
+        """With a horizon, rollouts begin at replayed states, or they would never meet the later ones."""
+        return problem if self.horizon else Problem(problem.seed)
 
 
 class Task:
@@ -27,6 +38,16 @@ class Task:
         """Load the data or check the environment. `quick` reads only enough for a preview."""
         self.notes = self.env.prepare(self._fits, quick)
         return self
+
+    def trains_on_episodes(self, stage: Stage | None = None) -> bool:
+        mode = (stage and stage.mode) or self.config.train.mode
+        return self.env.whole_episodes if mode == "auto" else mode == "episodes"
+
+    def span(self, stage: Stage | None = None) -> Span:
+        if not self.trains_on_episodes(stage):
+            return Span()
+        train = self.config.train
+        return Span((stage and stage.horizon) or train.horizon, (stage and stage.discount) or train.discount)
 
     def close(self) -> None:
         self.scorer.close()

@@ -68,6 +68,7 @@ def test_train_monitor_chat_play_publish(browser, rhythm_model, store, hub):
         go_to(page, "Play")
         expect(page.locator("#play-right")).to_contain_text("Trained: GRPO step")
         pick(page, "Left player", "you")
+        expect(page.get_by_role("combobox", name="Your move (left)")).to_be_visible()
         page.get_by_label("Your reply (left)").fill("3 7 5 Focused work")
         press(page, "Step")
         expect(page.locator("#play-left tbody")).to_contain_text("375 work")

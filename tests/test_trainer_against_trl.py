@@ -12,6 +12,7 @@ from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.rollouts.model_actor import model_actor
 from engine.training.batches import BatchSource
+from engine.training.curriculum import Curriculum
 from engine.training.memory_plan import MemoryPlan
 from engine.training.schedule import Schedule
 from engine.training.trainer import GrpoTrainer
@@ -83,9 +84,8 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
         responses.extend(act(requests))
         return responses
 
-    ours = gradient_of_one_step(
-        GrpoTrainer(run, policy, BatchSource(run, task_of(config), recording), plan, Schedule(1))
-    )
+    source = BatchSource(run, Curriculum(run, task_of(config), Schedule(1)), lambda _: recording)
+    ours = gradient_of_one_step(GrpoTrainer(run, policy, source, plan, Schedule(1)))
     assert len({len(each.prompt_ids) for each in responses}) > 1
     assert {each.reply.finished for each in responses} == {True, False}
 

@@ -3,6 +3,7 @@
 import json
 from html import escape
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import gradio as gr
@@ -62,11 +63,21 @@ def figure(chart: Chart, source: str, name_curves: bool) -> go.Figure:
             "tracegroupgap": 0,
             "font": {"size": 11},
         },
+        "shapes": [_mark(step, label if chart.key == "reward" else "") for step, label in chart.marks],
         "hovermode": "x unified",
         "hoverlabel": {"bgcolor": "#1f2937", "font": {"color": "#f3f4f6"}},
         "uirevision": source,  # zoom and hidden traces last as long as this does
     }
     return go.Figure(traces, layout)
+
+
+def _mark(step: float, label: str) -> dict[str, Any]:
+    text = {"text": escape(label, quote=False), "textposition": "start", "xanchor": "left", "yanchor": "top"}
+    return {
+        **{"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1},
+        "line": {"color": INK, "width": 1, "dash": "dot"},
+        "label": text | {"font": {"size": 10}},
+    }
 
 
 def charts_value(charts: list[Chart], source: str, name_curves: bool = False) -> str:

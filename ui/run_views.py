@@ -72,6 +72,15 @@ def preflight_view(report: Preflight) -> Html:
     )
 
 
+def _turn_cell(turn: dict[str, Any]) -> Html:
+    reply = reply_cell(turn["text"], turn["finished"])
+    if "observation" not in turn:
+        return reply
+    return tag(
+        "div", tag("details", tag("summary", "then it saw…", css="muted"), prompt_box(turn["observation"])), reply
+    )
+
+
 def group_view(group: dict[str, Any], layers: list[str]) -> Html:
     """Best first, with rollouts that are the same in every way on one row."""
     alike: dict[str, list[dict[str, Any]]] = {}
@@ -80,7 +89,7 @@ def group_view(group: dict[str, Any], layers: list[str]) -> Html:
     rows = [
         [
             join(
-                *(reply_cell(reply["text"], reply["finished"]) for reply in rollout["replies"]),
+                *map(_turn_cell, rollout["replies"]),
                 tag("span", f" × {len(others) + 1}", css="muted") if others else "",
             ),
             f"{rollout['advantage']:+z.2f}",

@@ -33,7 +33,7 @@ class DoesNotFit(WorkError):
 
 def check(store: RunStore, config: RunConfig) -> Iterator[Progress | Preflight]:
     """Progress as it changes, then the report."""
-    config, is_busy = settle(config), bool(store.queue())
+    config, is_busy = settle(store.with_runs_adapter(config)), bool(store.queue())
     if is_busy and config.device != "cpu" and find_gpu():
         raise InputError("A run has first call on the GPU's memory. Check this one when the queue is empty.")
     try:

@@ -104,7 +104,8 @@ def judge(config: RunConfig, rehearsed: Run, peak_resident_bytes: int) -> Prefli
         prompt_tokens_max=int(log.values("prompts/max_length").max()),
         completion_tokens_mean=log.mean("completions/mean_length"),
         grad_norm=update["grad_norm"],
-        peak_memory_bytes=status.progress.gpu_memory_bytes or peak_resident_bytes,
+        peak_memory_bytes=(status.setup["device"] == "cuda" and status.progress.gpu_memory_bytes)
+        or peak_resident_bytes,
         memory_total_bytes=measured.memory_total_bytes,
         steps=steps,
         step_seconds=update["step_time"],

@@ -38,7 +38,8 @@ def rehearse(reporter: Reporter) -> None:
         for batch in range(1, batches):  # first, so that the update's time is not that of a cold start
             reporter.report("sampling", batch - 1, batches - 1)
             append_record(rehearsal_log(run), trainer.source.sample(batch, batches)[1])
-        run_stage(trainer, "grpo", reporter)
+        with closing(trainer.source.curriculum):
+            run_stage(trainer, "grpo", reporter)
         append_record(rehearsal_log(run), run.metrics()[0])
 
         measurements = Measurements(

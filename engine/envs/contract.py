@@ -7,7 +7,7 @@ episode of one step. Nothing here knows about tokens or models.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from random import Random
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -39,6 +39,12 @@ class Reply:
     text: str
     token_count: int | None = None  # None when no model wrote it
     finished: bool = True  # False when it was cut off at the length limit
+    # For the model's own later turns: the ids as they were sampled, and the length of a raw prompt that they followed.
+    ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
+    prompt_characters: int = field(default=0, repr=False, compare=False)
+
+    def after(self, prompt: Prompt) -> "Reply":
+        return replace(self, prompt_characters=len(prompt)) if isinstance(prompt, str) else self
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,19 @@ class Outcome:
 class Layer:
     weight: float  # the default
     description: str
+
+
+class Control(NamedTuple):
+    name: str
+    choices: Sequence[str]  # the first is the default, and a person may type another
+
+
+class Move(NamedTuple):
+    """A reply that Play offers as a form. Each `<name>` in it is filled from the control of that name."""
+
+    label: str
+    reply: str
+    controls: Sequence[Control] = ()
 
 
 class EnvOptions(Settings):
@@ -104,6 +123,10 @@ class Episode(ABC):
         """The state as HTML for Play; hidden state only if `reveal`."""
         return ""
 
+    def moves(self) -> Sequence[Move]:
+        """What a person can do now, so that they need not type it. It must give no hidden state away."""
+        return ()
+
     def close(self) -> None:  # noqa: B027 (most episodes hold nothing)
         """Let go of any connection or process."""
 
@@ -115,8 +138,9 @@ class Environment(ABC):
     Options: ClassVar[type[EnvOptions]]
     description: ClassVar[str]
     reply_hint = ""  # tells a person in Play what to type
-    whole_episodes = False  # train and evaluate on episodes from their start, not on single decisions
-    usual_turns = 1  # in such an episode, for planning memory
+    whole_episodes = False  # what `train.mode` auto means: episodes, or single decisions
+    usual_turns = 1  # in an episode, for planning memory
+    difficulties: ClassVar[Sequence[str]] = ()  # values of its `difficulty` option, easiest first
     max_live: int | None = None  # episodes that can be open at once
     may_ignore_seeds = False
     repeatable = True  # False if it does ignore them, which makes comparisons unpaired
@@ -140,10 +164,6 @@ class Environment(ABC):
     def problem(self, split: Split, index: int) -> Problem:
         """Problems of different splits never share a seed."""
         return Problem(FIRST_SEED[split] + index)
-
-    @property
-    def horizon(self) -> int | None:
-        return None if self.whole_episodes else 1
 
     @abstractmethod
     def reset(self, seed: int) -> Episode: ...

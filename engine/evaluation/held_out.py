@@ -44,7 +44,7 @@ class HeldOut:
             self.states.append(state)
             if len(self.states) == settings.episodes:
                 break
-        self.whole_episodes = self.env.whole_episodes if settings.mode == "auto" else settings.mode == "episodes"
+        self.whole_episodes = task.trains_on_episodes() if settings.mode == "auto" else settings.mode == "episodes"
         mode = "episodes" if self.whole_episodes else "decisions"
         self.settings = settings.model_copy(update={"episodes": len(self.states), "mode": mode})
         self.problems = [Problem(state.seed) for state in self.states] if self.whole_episodes else self.states
@@ -58,7 +58,11 @@ class HeldOut:
         groups = self._roll_out(actor, self.problems, None if self.whole_episodes else 1, self.settings.samples)
         outcomes = [turn.outcome for group in groups for rollout in group.rollouts for turn in rollout.turns]
         attempts = [[self._attempt(rollout) for rollout in group.rollouts] for group in groups]
-        return Trial(attempts=attempts, figures=dict(self.env.figures(outcomes)))
+        outgrown = sum(rollout.outgrew_context for group in groups for rollout in group.rollouts)
+        figures = dict(self.env.figures(outcomes)) | (
+            {"episodes_that_outgrew_the_context": outgrown} if outgrown else {}
+        )
+        return Trial(attempts=attempts, figures=figures)
 
     def scripted_names(self) -> list[str]:
         return [*(["constant"] if self.env.constant_replies(self.problems) else []), *self.env.scripted_policies()]

@@ -25,6 +25,9 @@ def save_curves(charts: list[Chart], path: Path, caption: str = "") -> None:
                 continue
             axes.plot(curve.steps, curve.raw, ".", color=curve.colour, alpha=0.25, markersize=3)
             axes.plot(curve.steps, curve.smooth, color=curve.colour, label=curve.name)
+        for step, label in chart.marks:
+            axes.axvline(step, color="grey", linestyle=":", linewidth=1)
+            axes.text(step, 0.02, label, transform=axes.get_xaxis_transform(), rotation=90, fontsize=6, color="grey")
         if len(chart.curves) > 1:
             axes.legend(fontsize=7)
     figure.savefig(path, dpi=130)

@@ -30,7 +30,7 @@ from engine.rollouts.records import group_record
 from engine.rollouts.scripted import fixed_actor, scripted_actor
 from engine.runs.choices import ModelChoice, outside_choice
 from engine.settling import settle
-from engine.task import Task
+from engine.task import Span, Task
 
 Send = Callable[[Any], None]
 _preparing = threading.Lock()
@@ -114,7 +114,8 @@ def _play(task: Task, request: PlayRequest, training: bool, send: Send) -> None:
     def watch(episode: Episode, turn: Turn | None) -> None:
         prompt = None if episode.done else prompt_text(episode.observe())
         played = turn and (turn.response.reply, turn.outcome)
-        send(Scene(played, prompt, episode.picture(reveal=False), episode.picture(reveal=True)))
+        moves = () if episode.done else episode.moves()
+        send(Scene(played, prompt, episode.picture(reveal=False), episode.picture(reveal=True), moves))
 
     seed = _held_out(task, request.episode).seed
     steps = 0 if request.player is None else request.steps
@@ -131,8 +132,9 @@ def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str,
     else:
         actor = _actor(task, outside_choice(config, config.adapter), False, training)
         samples = config.sampling.num_generations
-    horizon = 1 if request.completions else task.env.horizon
-    (group,) = collect(task, [problem], actor, seed=request.seed, samples=samples, horizon=horizon)
+    span = Span() if request.completions else task.span()
+    problem = span.start_of(problem)
+    (group,) = collect(task, [problem], actor, seed=request.seed, samples=samples, **span._asdict())
     add_group_layers(task.env, group)
     gains = advantages([group], task.weights, config.train.scale_rewards)[0].tolist() if samples > 1 else [0.0]
     with closing(task.env.replay(problem)) as episode:

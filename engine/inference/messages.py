@@ -1,9 +1,10 @@
 """What the web server asks of the inference process, and what comes back."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.config import RunConfig
-from engine.envs.contract import Message, Outcome, Reply
+from engine.envs.contract import Message, Move, Outcome, Reply
 from engine.evaluation.comparison import Comparison
 from engine.models.decoding import Decoding
 from engine.runs.choices import ModelChoice
@@ -72,6 +73,7 @@ class Scene(NamedTuple):
     prompt: str | None  # None once the episode is over
     picture: str
     revealed_picture: str
+    moves: Sequence[Move] = ()
 
 
 Request = (

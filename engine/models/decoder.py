@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from engine.models.attention import run_backbone
+from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import build_tree, shared_length
 from engine.models.tree_attention import tree_forward
 
@@ -29,9 +30,9 @@ class _Stores(NamedTuple):
 
 
 class SharedPrefixDecoder:
-    def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], cache: PrefixCache | None) -> None:
         """It begins with a row for each prompt."""
-        self.model = model
+        self.model, self.prompts, self.cache = model, prompts, cache
         device = model.device
         # bf16 products with a handful of queries are several times slower than fp32 on a CPU.
         self.dtype = torch.float32 if device.type == "cpu" else model.dtype
@@ -45,14 +46,20 @@ class SharedPrefixDecoder:
 
         self.keys: list[_Stores] = []
         self.values: list[_Stores] = []
+        for_cache = []
 
         def keep(key: Tensor, value: Tensor) -> None:
+            if cache:
+                for_cache.append(torch.stack([key, value]))
             for layers, tensor in ((self.keys, key.to(self.dtype)), (self.values, value.to(self.dtype))):
                 nothing_yet = tensor.new_empty(tensor.shape[0], len(prompts), 0, tensor.shape[2])
                 layers.append(_Stores(tensor[:, :trunk].clone(), tensor[:, stems], nothing_yet))
 
-        hidden = tree_forward(model, tree, keep)
-        self.hidden = hidden[[int(path[-1]) for path in tree.paths]]
+        known, last_nodes = cache.known(tree, prompts) if cache else None, [path[-1] for path in tree.paths]
+        hidden = tree_forward(model, tree, keep, known)
+        self.hidden = hidden[np.searchsorted(known.others(tree), last_nodes) if known else np.array(last_nodes)]
+        first_place = cache.store(torch.stack(for_cache)) if cache else None
+        self.prompt_places = None if first_place is None else [first_place + path for path in tree.paths]
         self.positions = torch.tensor([len(prompt) for prompt in prompts], device=device)
         self.stem_bias = torch.where(stems >= 0, 0.0, -torch.inf).to(self.dtype)[:, None]
         self.length = 0
@@ -66,6 +73,21 @@ class SharedPrefixDecoder:
             self._rebuild_sampled(slice(None), self.length + max(GROWTH, self.length // 2))
         self.hidden = run_backbone(self.model, tokens, self.positions + self.length, self)
         self.length += 1
+
+    def remember(self, sampled: dict[int, list[int]]) -> None:
+        """Leave rows that have ended in the cache. By row, the tokens that it was advanced with."""
+        if not (self.cache and self.prompt_places and sampled):
+            return
+        rows = list(sampled)
+        layers = [
+            torch.stack([stores.sampled[:, rows, : self.length].flatten(1, 2) for stores in pair])
+            for pair in zip(self.keys, self.values, strict=True)
+        ]
+        if (first := self.cache.store(torch.stack(layers).to(self.model.dtype))) is None:
+            return
+        for number, (row, tokens) in enumerate(sampled.items()):
+            prompt, own = self.row_prompts[row], first + number * self.length + np.arange(self.length)
+            self.cache.remember([*self.prompts[prompt], *tokens], np.concatenate([self.prompt_places[prompt], own]))
 
     def keep_rows(self, rows: list[int]) -> None:
         """A row that is named twice forks."""

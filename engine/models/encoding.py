@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -11,8 +11,12 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
-from engine.envs.contract import Prompt, Reply, ToolChat, messages_of, prompt_text
+from engine.envs.contract import Message, Prompt, Reply, ToolChat, messages_of, prompt_text
 from engine.errors import InputError
+from engine.models.transcript import split_at_replies
+
+MARK = "ENDOFREPLY"
+PARTS_KEPT = 2048
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,45 @@ class Encoder:
     def with_template(self, arguments: Mapping[str, Any]) -> "Encoder":
         return replace(self, template_arguments=arguments)
 
-    def encode_prompt(self, prompt: Prompt) -> list[int]:
-        """Raw, as messages or already templated, a prompt gets exactly one BOS if the model uses one."""
+    def encode_prompt(self, prompt: Prompt, earlier: Sequence[Reply] = ()) -> list[int]:
+        """Raw, as messages or already templated, a prompt gets exactly one BOS if the model uses one.
+
+        Where it quotes the episode's `earlier` replies, they keep the ids that were sampled, which encoding their
+        text again may not give. So each turn's ids only add to the last turn's.
+        """
+        opening, turns = split_at_replies(prompt, earlier)
+        ids = self._kept(self._encode_whole, opening) if turns else self._encode_whole(opening)
+        for reply, following in turns:
+            said = list(reply.ids) or self.encode_reply(reply.text, ids)
+            after = self._kept(self._encode_after_reply, following)
+            if said[-1] in self.stop_ids and isinstance(following, str):
+                said.pop()  # raw text has no end token between turns
+            elif said[-1] in self.stop_ids and after[:1] and after[0] in self.stop_ids:
+                after = after[1:]
+            ids += said + after
+        return ids
+
+    def _kept(self, encode: Callable[[Any], list[int]], part: Prompt) -> list[int]:
+        """Every later turn asks for the earlier parts again."""
+        key = (encode.__name__, repr(part))
+        if (ids := self._parts.get(key)) is None:
+            if len(self._parts) >= PARTS_KEPT:
+                self._parts.clear()
+            ids = self._parts[key] = encode(part)
+        return list(ids)
+
+    @cached_property
+    def _parts(self) -> dict[tuple[str, str], list[int]]:
+        return {}
+
+    def _encode_after_reply(self, following: str | list[Message]) -> list[int]:
+        """With the template's end of the reply's turn first."""
+        if isinstance(following, str):
+            return self._ids(following)
+        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}, *following]
+        return self._ids(self._render(exchange).partition(MARK)[2])
+
+    def _encode_whole(self, prompt: Prompt) -> list[int]:
         ids = self._ids(prompt if isinstance(prompt, str) else self._render(prompt))
         if self._adds_bos and ids[:1] != [self.tokenizer.bos_token_id]:
             ids.insert(0, self.tokenizer.bos_token_id)
@@ -37,14 +78,15 @@ class Encoder:
         ending = re.search(r"<\w+>\s*\Z", self.tokenizer.decode(prompt_ids[-12:]))
         return ending[0] if ending and re.search("think|reason|thought", ending[0]) else ""
 
-    def encode_reply(self, text: str) -> list[int]:
-        """A demonstration's tokens, with the end token that the model's own turns end in."""
-        return [*self._ids(text), self._end_of_turn]
+    def encode_reply(self, text: str, prompt_ids: Sequence[int] = ()) -> list[int]:
+        """Text as the model would write it: less any tag that the prompt opened, and with its turn's end token."""
+        opened = self.opening(prompt_ids).strip()
+        return [*self._ids(text.removeprefix(opened).lstrip() if opened else text), self._end_of_turn]
 
     def decode_reply(self, ids: Sequence[int], opening: str = "") -> Reply:
         finished = ids[-1] in self.stop_ids
         # Special tokens stay: for some models </think> and <tool_call> are among them.
-        return Reply(opening + self.tokenizer.decode(ids[:-1] if finished else ids), len(ids), finished)
+        return Reply(opening + self.tokenizer.decode(ids[:-1] if finished else ids), len(ids), finished, tuple(ids))
 
     @cached_property
     def _adds_bos(self) -> bool:
@@ -52,9 +94,9 @@ class Encoder:
 
     @cached_property
     def _end_of_turn(self) -> int:
-        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "MARK"}]
-        ending = self._ids(self._render(exchange).rpartition("MARK")[2])
-        return next((token for token in ending if token in self.stop_ids), self.tokenizer.eos_token_id)
+        return next(
+            (token for token in self._encode_after_reply([]) if token in self.stop_ids), self.tokenizer.eos_token_id
+        )
 
     def _render(self, prompt: Prompt) -> str:
         arguments = {**self.template_arguments, **({"tools": prompt.tools} if isinstance(prompt, ToolChat) else {})}

@@ -1,6 +1,7 @@
 """Sampling completions. Each row has its own seed, so its luck does not depend on the rest of the batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from random import Random
 
@@ -12,6 +13,7 @@ from engine.errors import InputError
 from engine.models.decoder import SharedPrefixDecoder
 from engine.models.decoding import Decoding
 from engine.models.policy import Policy
+from engine.models.prefix_cache import PrefixCache
 
 MAX_ROWS = 256
 CPU_BATCH_TOKENS = 8_192
@@ -26,20 +28,29 @@ def sample(
     seeds: Sequence[int],
     decoding: Decoding,
     on_token: Listener | None = None,
+    cache: PrefixCache | None = None,
 ) -> list[list[int]]:
     """A completion for each prompt, with its end token if it reached one. `on_token` sees them grow."""
-    longest, context = max(map(len, prompts)), policy.encoder.context_length
-    if context and longest + decoding.max_new_tokens > context:
-        raise InputError(
-            f"A prompt of {longest} tokens and a reply of up to {decoding.max_new_tokens} do not fit the model's "
-            f"context of {context}. Shorten the prompt or lower sampling.max_completion_length."
-        )
+    if reason := why_no_room(policy, max(map(len, prompts)), decoding):
+        raise InputError(reason)
     draws = _Draws(policy, seeds, decoding, on_token)
-    decode = _decode_shared if policy.fast else _decode_plain
+    decode = partial(_decode_shared, cache=cache) if policy.fast else _decode_plain
     budget = CPU_BATCH_TOKENS if policy.device.type == "cpu" else GPU_BATCH_TOKENS
     for rows in _batches(prompts, decoding.max_new_tokens, budget):
         decode(policy, [prompts[row] for row in rows], rows, draws)
+    if cache:
+        cache.end_turn()
     return draws.completions
+
+
+def why_no_room(policy: Policy, prompt_tokens: int, decoding: Decoding) -> str | None:
+    context = policy.encoder.context_length
+    if not context or prompt_tokens + decoding.max_new_tokens <= context:
+        return None
+    return (
+        f"A prompt of {prompt_tokens} tokens and a reply of up to {decoding.max_new_tokens} do not fit the model's "
+        f"context of {context}. Shorten the prompt or lower sampling.max_completion_length."
+    )
 
 
 def _batches(prompts: Sequence[Sequence[int]], new_tokens: int, budget: int) -> Iterator[list[int]]:
@@ -103,18 +114,25 @@ def choose(logits: Tensor, uniforms: list[list[float]], decoding: Decoding) -> T
     return torch.searchsorted(cumulative, targets)
 
 
-def _decode_shared(policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws) -> None:
+def _decode_shared(
+    policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws, cache: PrefixCache | None
+) -> None:
     """Rows go through the model as one until their tokens differ."""
     by_prompt: dict[tuple[int, ...], list[int]] = {}
     for prompt, row in zip(prompts, rows, strict=True):
         by_prompt.setdefault(tuple(prompt), []).append(row)
-    decoder, twins = SharedPrefixDecoder(policy.transformer, list(by_prompt)), list(by_prompt.values())
+    decoder, twins = SharedPrefixDecoder(policy.transformer, list(by_prompt), cache), list(by_prompt.values())
     while True:
         draws.draw(decoder.logits(), twins)
         branches: dict[tuple[int, int], list[int]] = {}
+        ended: dict[int, list[int]] = {}
         for place, same in enumerate(twins):
-            for row in filter(draws.is_open, same):
-                branches.setdefault((place, draws.completions[row][-1]), []).append(row)
+            for row in same:
+                if draws.is_open(row):
+                    branches.setdefault((place, draws.completions[row][-1]), []).append(row)
+                else:
+                    ended[place] = draws.completions[row][:-1]
+        decoder.remember(ended)
         if not branches:
             return
         places, tokens = map(list, zip(*branches, strict=True))

@@ -4,7 +4,8 @@ A block is a run of nodes in depth-first order. All that it can see is itself an
 first node, so the cost follows the rows' length and not the tree's size, as one dense mask's would.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,36 +14,66 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from engine.models.attention import run_backbone
-from engine.models.prefix_tree import PrefixTree
+from engine.models.prefix_tree import Ints, PrefixTree
 
 CPU_BLOCK = 128
 GPU_BLOCK = 1024  # a GPU pays more for each launch than for masked-out work
+MOST_BLOCKS_SPANNED = 4  # by a block that has known nodes among its own
 KeyValueSink = Callable[[Tensor, Tensor], None]
 
 
-def tree_forward(model: PreTrainedModel, tree: PrefixTree, keep: KeyValueSink | None = None) -> Tensor:
-    """Hidden states [nodes, hidden]. `keep` gets each layer's keys and values in turn."""
-    tokens, positions = (torch.from_numpy(array).to(model.device) for array in (tree.tokens, tree.positions))
-    return run_backbone(model, tokens, positions, _TreeLayout(tree, model.device, keep))
+class Known(NamedTuple):
+    """Nodes that need not go through the model, as their keys and values are at `places` in `states`."""
+
+    nodes: Ints
+    states: Tensor  # [layers, keys and values, kv heads, tokens, dim]
+    places: Ints
+
+    def others(self, tree: PrefixTree) -> Ints:
+        return np.delete(np.arange(len(tree.tokens)), self.nodes)
+
+
+def tree_forward(
+    model: PreTrainedModel, tree: PrefixTree, keep: KeyValueSink | None = None, known: Known | None = None
+) -> Tensor:
+    """Hidden states [nodes that are not known, hidden]. `keep` gets each layer's keys and values of all nodes."""
+    nodes = known.others(tree) if known else np.arange(len(tree.tokens))
+    tokens, positions = (torch.from_numpy(array[nodes]).to(model.device) for array in (tree.tokens, tree.positions))
+    return run_backbone(model, tokens, positions, _TreeLayout(tree, nodes, model.device, keep, known))
+
+
+def _blocks(nodes: Ints, size: int) -> Iterator[Ints]:
+    while len(nodes):
+        count = int(np.searchsorted(nodes[:size], nodes[0] + MOST_BLOCKS_SPANNED * size))
+        yield nodes[:count]
+        nodes = nodes[count:]
 
 
 class _TreeLayout:
-    def __init__(self, tree: PrefixTree, device: torch.device, keep: KeyValueSink | None) -> None:
-        self.keep = keep
-        self.block = CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
+    def __init__(
+        self, tree: PrefixTree, nodes: Ints, device: torch.device, keep: KeyValueSink | None, known: Known | None
+    ) -> None:
+        self.keep, self.known = keep, known
         self.visible: list[Tensor] = []  # for each block, [queries, keys]
         self.biases: list[Tensor] = []
         block_keys = []
-        for start in range(0, len(tree.tokens), self.block):
-            queries = np.arange(start, min(start + self.block, len(tree.tokens)))
-            keys = np.concatenate([tree.ancestors(start), queries])
+        for queries in _blocks(nodes, CPU_BLOCK if device.type == "cpu" else GPU_BLOCK):
+            keys = np.concatenate([tree.ancestors(queries[0]), np.arange(queries[0], queries[-1] + 1)])
             visible = (keys <= queries[:, None]) & (queries[:, None] < tree.ends[keys])
             self.visible.append(torch.from_numpy(visible).to(device))
             block_keys.append(keys)
         self.key_counts = [len(keys) for keys in block_keys]
         self.key_nodes = torch.from_numpy(np.concatenate(block_keys)).to(device)
+        if known:
+            self.known_places = torch.from_numpy(known.places).to(device)
+            self.tree_order = torch.from_numpy(np.argsort(np.concatenate([known.nodes, nodes]))).to(device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if self.known:
+            key, value = (
+                torch.cat([old.index_select(1, self.known_places), new], dim=1).index_select(1, self.tree_order)
+                for old, new in zip(self.known.states[layer], (key, value), strict=True)
+            )
         if self.keep:
             self.keep(key, value)
         per_head = query.shape[2]
@@ -56,7 +87,7 @@ class _TreeLayout:
         keys, values = (
             tensor.index_select(1, self.key_nodes)[None].split(self.key_counts, dim=2) for tensor in (key, value)
         )
-        queries = query.flatten(1, 2)[None].split(self.block * per_head, dim=2)
+        queries = query.flatten(1, 2)[None].split([len(bias) for bias in self.biases], dim=2)
         outputs = [
             scaled_dot_product_attention(*block, scale=scale)
             for block in zip(queries, keys, values, self.biases, strict=True)

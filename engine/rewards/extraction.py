@@ -39,6 +39,19 @@ def extract_json(text: str) -> Any:
     return _loads(text[start.start() : text.rfind("}" if start[0] == "{" else "]") + 1])
 
 
+def json_object(text: str) -> dict[str, Any]:
+    """The reply's one object; empty if it has none."""
+    with suppress(ValueError):
+        if isinstance(value := extract_json(text), dict):
+            return value
+    return {}
+
+
+def number_within(value: Any, low: float, high: float) -> float | None:
+    """A JSON number in this range. True and False are none."""
+    return float(value) if type(value) in (int, float) and low <= value <= high else None
+
+
 def _loads(text: str) -> Any:
     try:
         value = json.loads(text, parse_constant=int)  # int refuses NaN and Infinity, as JSON does

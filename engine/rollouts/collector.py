@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.envs.contract import (
     Environment,
@@ -16,15 +16,20 @@ from engine.envs.contract import (
     check_scores,
     weighted_total,
 )
+from engine.errors import InputError
 from engine.rewards.sample import Sample
 from engine.seeds import derive_seed
 from engine.task import Task
+
+MAX_LIVE_EPISODES = 256  # of several turns, whose keys and values a model keeps between them
 
 
 class Request(NamedTuple):
     episode: Episode
     prompt: Prompt
     seed: int
+    earlier: Sequence[Reply] = ()  # all of the episode's replies so far
+    scratch: dict[str, Any] | None = None  # the actor's own, for as long as these episodes go on
 
 
 class Response(NamedTuple):
@@ -33,6 +38,7 @@ class Response(NamedTuple):
     reply: Reply
     prompt_ids: Sequence[int] = ()
     completion_ids: Sequence[int] = ()
+    no_room: str | None = None  # instead of a reply: why the prompt does not fit the model's context
 
 
 Actor = Callable[[Sequence[Request]], Sequence[Response]]
@@ -51,15 +57,17 @@ Watcher = Callable[[Episode, Turn | None], None]
 class Rollout:
     turns: list[Turn] = field(default_factory=list)
     group_layers: Scores = field(default_factory=dict)
+    discount: float = 1.0
+    outgrew_context: bool = False
 
     @property
     def layers(self) -> Scores:
-        """Each layer summed over the turns where it applies; None if it never did."""
+        """Each layer's discounted sum over the turns where it applies; None if it never did."""
         sums: Scores = dict(self.group_layers)
-        for turn in self.turns:
+        for number, turn in enumerate(self.turns):
             for name, score in turn.outcome.layers.items():
                 earlier = sums.get(name)
-                sums[name] = earlier if score is None else float(score) + (earlier or 0.0)
+                sums[name] = earlier if score is None else self.discount**number * float(score) + (earlier or 0.0)
         return sums
 
     def total(self, weights: Mapping[str, float]) -> float:
@@ -79,6 +87,7 @@ def collect(
     seed: int,
     samples: int = 1,
     horizon: int | None = 1,
+    discount: float = 1.0,
     watch: Watcher = lambda *_: None,
 ) -> list[Group]:
     """Roll each problem out `samples` times, for `horizon` turns or, if None, to its end.
@@ -87,33 +96,55 @@ def collect(
     from `seed` and where the turn is, so two actors meet the same luck, whether an episode is stepped or
     played out at once. `watch` sees each episode at its start and after each turn.
     """
-    groups = [Group(problem, [Rollout() for _ in range(samples)]) for problem in problems]
+    groups = [Group(problem, [Rollout(discount=discount) for _ in range(samples)]) for problem in problems]
     places = [(number, sample) for number in range(len(groups)) for sample in range(samples)]
-    size = task.env.max_live or len(places)
+    size = min(task.env.max_live or len(places), len(places) if horizon == 1 else MAX_LIVE_EPISODES)
     for start in range(0, len(places), size):
         with ExitStack() as cleanup:
-            wave = places[start : start + size]
-            live = {place: cleanup.enter_context(closing(task.env.replay(problems[place[0]]))) for place in wave}
-            for episode in live.values():
+            wave = []
+            for number, sample in places[start : start + size]:
+                problem, rollouts = groups[number]
+                episode = cleanup.enter_context(closing(task.env.replay(problem)))
+                wave.append(_Live(episode, rollouts[sample], list(problem.history), (seed, number, sample)))
                 watch(episode, None)
-            step = 0
-            while step != horizon and (live := {place: each for place, each in live.items() if not each.done}):
-                requests = [
-                    Request(each, each.observe(), derive_seed(seed, *place, len(problems[place[0]].history) + step))
-                    for place, each in live.items()
-                ]
-                turns = take_turns(task, requests, actor(requests))
-                for ((number, sample), episode), turn in zip(live.items(), turns, strict=True):
-                    groups[number].rollouts[sample].turns.append(turn)
-                    watch(episode, turn)
-                step += 1
+            _play(task, wave, actor, horizon, watch)
     return groups
+
+
+class _Live(NamedTuple):
+    episode: Episode
+    rollout: Rollout
+    replies: list[Reply]
+    place: tuple[int, ...]
+
+
+def _play(task: Task, live: list[_Live], actor: Actor, horizon: int | None, watch: Watcher) -> None:
+    scratch: dict[str, Any] | None = None if horizon == 1 else {}
+    step = 0
+    while step != horizon and (live := [each for each in live if not each.episode.done]):
+        requests = [
+            Request(episode, episode.observe(), derive_seed(*place, len(replies)), tuple(replies), scratch)
+            for episode, _, replies, place in live
+        ]
+        responses = actor(requests)
+        for each, response in zip(live, responses, strict=True):
+            if response.no_room and not step:
+                raise InputError(response.no_room)
+            each.rollout.outgrew_context = bool(response.no_room)
+        going_on = [place for place, response in enumerate(responses) if not response.no_room]
+        live = [live[place] for place in going_on]
+        turns = take_turns(task, [requests[place] for place in going_on], [responses[place] for place in going_on])
+        for each, turn in zip(live, turns, strict=True):
+            each.rollout.turns.append(turn)
+            each.replies.append(turn.response.reply)
+            watch(each.episode, turn)
+        step += 1
 
 
 def take_turns(task: Task, requests: Sequence[Request], responses: Sequence[Response]) -> list[Turn]:
     """Step each episode with its reply, and add the scores of the task's other layers."""
     samples, outcomes = [], []
-    for (episode, prompt, _), (reply, _, ids) in zip(requests, responses, strict=True):
+    for (episode, prompt, *_), (reply, _, ids, _) in zip(requests, responses, strict=True):
         if not ids:
             reply, ids = task.as_the_model_would_have_it(reply, prompt)
         samples.append(Sample(prompt, reply, ids, episode.answer, episode.columns or {}, episode.prompt_was_text))
@@ -122,7 +153,7 @@ def take_turns(task: Task, requests: Sequence[Request], responses: Sequence[Resp
     return [
         Turn(request.prompt, response, replace(outcome, layers=outcome.layers | scores))
         for request, response, outcome, scores in zip(
-            requests, responses, outcomes, task.scorer.score(samples), strict=True
+            requests, responses, outcomes, task.scorer.score(samples) if samples else [], strict=True
         )
     ]
 

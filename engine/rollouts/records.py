@@ -2,15 +2,29 @@
 
 import zlib
 from collections.abc import Mapping
+from itertools import pairwise, takewhile
 from typing import Any
 
 from engine.envs.contract import prompt_text
-from engine.rollouts.collector import Group
+from engine.rollouts.collector import Group, Turn
 
 
 def reply_hash(text: str) -> int:
     """Lets a log of numbers say that two steps had the same reply."""
     return zlib.crc32(text.encode(errors="replace"))
+
+
+def _turn_record(turn: Turn, earlier: Turn | None) -> dict[str, Any]:
+    """A later turn also has what the model saw: its prompt, from the first line that is new."""
+    reply = turn.response.reply
+    record = {"text": reply.text, "token_count": reply.token_count, "finished": reply.finished}
+    if earlier is None:
+        return record
+    before, now = (prompt_text(each.prompt) for each in (earlier, turn))
+    said = f"{before}\n\n{earlier.response.reply.text}"
+    same_lines = takewhile(lambda pair: pair[0] == pair[1], zip(before.split("\n"), now.split("\n"), strict=False))
+    known = len(said) if now.startswith(said) else sum(len(line) + 1 for line, _ in same_lines)
+    return record | {"observation": now[known:].strip()}
 
 
 def group_record(group: Group, gains: list[float], weights: Mapping[str, float]) -> dict[str, Any]:
@@ -20,7 +34,7 @@ def group_record(group: Group, gains: list[float], weights: Mapping[str, float])
         "prompt": prompt_text(group.rollouts[0].turns[0].prompt),
         "rollouts": [
             {
-                "replies": [vars(turn.response.reply) for turn in rollout.turns],
+                "replies": [_turn_record(turn, earlier) for earlier, turn in pairwise([None, *rollout.turns])],
                 "layers": rollout.layers,
                 "total": rollout.total(weights),
                 "advantage": gain,

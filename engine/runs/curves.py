@@ -1,11 +1,12 @@
 """Which curves a run has, smoothed and thinned for drawing. The page, the report and the card all draw these."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from engine.runs.files import read_records
 from engine.runs.log_tail import Columns, read_columns
 from engine.runs.run import Run
 
@@ -21,6 +22,8 @@ PLAIN_CHARTS = {
     "groups/resampled": "Replacement prompts tried",
     "completions/mean_length": "Completion length (tokens)",
     "completions/clipped_ratio": "Share truncated",
+    "episodes/mean_turns": "Turns an episode",
+    "episodes/outgrew_context": "Episodes that outgrew the context",
     "grad_norm": "Gradient norm",
     "loss": "Loss (near 0 is normal in GRPO)",
 }
@@ -39,6 +42,7 @@ class Chart(NamedTuple):
     title: str
     curves: list[Curve]
     x_title: str = "GRPO step"
+    marks: Sequence[tuple[float, str]] = ()  # where a stage begins or the difficulty rises
 
 
 def layer_colours(layers: list[str]) -> dict[str, str]:
@@ -83,13 +87,24 @@ def _grpo_charts(run: Run, log: Columns) -> list[Chart]:
     missing = [curve for curve in by_layer("missing") if log.mean(f"rewards/{curve.name}/missing")]
     charts = [
         Chart("reward", "Total reward", [_curve(log, "reward", "training"), *_validation(run, "validation")]),
-        Chart("weighted", "Reward layers, weighted", by_layer("mean", weighted=True)),
+        Chart("weighted", "Reward layers, weighted", by_layer("weighted") or by_layer("mean", weighted=True)),
         Chart("share", "Who steers: share of the advantage", by_layer("advantage_share")),
         Chart("raw", "Reward layers, raw", by_layer("mean")),
         Chart("missing", f"Replies with no score: {', '.join(curve.name for curve in missing)}", missing),
         *(Chart(key, title, [_curve(log, key, key)]) for key, title in PLAIN_CHARTS.items() if log.has(key)),
     ]
-    return [chart for chart in charts if chart.curves]
+    marks = _marks(run)
+    return [chart._replace(marks=marks) for chart in charts if chart.curves]
+
+
+def _marks(run: Run) -> list[tuple[float, str]]:
+    """Each lies between two steps. A rise in difficulty at a stage's end shares the next stage's."""
+    marks: dict[float, str] = {}
+    for record, _ in read_records(run.curriculum_log):
+        stage = "" if record["raised"] or not run.config.stages else record["name"] or f"stage {record['stage']}"
+        level = f"level {record['difficulty']}" if record["difficulty"] else ""
+        marks[record["step"] + (0.5 if record["raised"] else -0.5)] = ", ".join(filter(None, [stage, level]))
+    return list(marks.items())
 
 
 def _validation(run: Run, name: str, colour: str = HELD_OUT_COLOUR) -> list[Curve]:

@@ -66,6 +66,10 @@ class Run:
     def validation_log(self) -> Path:
         return self.folder / "validation.jsonl"
 
+    @property
+    def curriculum_log(self) -> Path:
+        return self.folder / "curriculum.jsonl"
+
     def metrics_log(self, stage: Stage = "grpo") -> Path:
         return self.folder / ("metrics.jsonl" if stage == "grpo" else f"{stage}.jsonl")
 

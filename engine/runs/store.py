@@ -7,13 +7,15 @@ import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_data_path
 
 from engine.config import RunConfig
 from engine.config_files import to_toml
-from engine.errors import InputError
-from engine.runs.files import atomically, remove_folder
+from engine.errors import InputError, blaming
+from engine.runs.choices import step_named
+from engine.runs.files import atomically, read_records, remove_folder
 from engine.runs.inputs import copy_inputs
 from engine.runs.run import FORMAT_VERSION, Run
 from engine.runs.status import ACTIVE, Status
@@ -31,12 +33,28 @@ class RunStore:
 
     def create(self, config: RunConfig) -> Run:
         """A new run, at the back of the queue."""
-        return self._add(settle(config))
+        return self._add(settle(self.with_runs_adapter(config)))
 
     def create_all(self, configs: Mapping[str, RunConfig]) -> list[Run]:
         """A run for each, with its key as its name. One bad config stops them all."""
-        settled = {name: settle(config) for name, config in configs.items()}
+        settled = {name: settle(self.with_runs_adapter(config)) for name, config in configs.items()}
         return [self._add(config, name) for name, config in settled.items()]
+
+    def with_runs_adapter(self, config: RunConfig) -> RunConfig:
+        """`adapter` may be RUN or RUN:CHECKPOINT. A later stage then goes on from that run's difficulty."""
+        run_id, _, name = (config.adapter or "").partition(":")
+        update: dict[str, Any] = {}
+        is_later = bool(config.adapter) and config.curriculum.start_stage > 1
+        if is_later:  # the warm start is stage zero
+            update["warm_start"] = config.warm_start.model_copy(update={"steps": 0})
+        if run := self.find(run_id):
+            with blaming("adapter"):
+                step = step_named(run, name or "trained")
+            update["adapter"] = str(run.checkpoints()[step])
+            reached = [record["difficulty"] for record, _ in read_records(run.curriculum_log) if record["step"] <= step]
+            if is_later and reached and not (config.curriculum.difficulty or config.stages_to_run[0].difficulty):
+                update["curriculum"] = config.curriculum.model_copy(update={"difficulty": reached[-1]})
+        return config.model_copy(update=update)
 
     def delete(self, run: Run) -> None:
         if (state := run.status().state) in ACTIVE:

@@ -7,10 +7,9 @@ total memory and never from what happens to be free.
 from contextlib import closing
 from typing import NamedTuple
 
-from engine.config import RunConfig
-from engine.envs.contract import Environment
 from engine.models.devices import total_memory
 from engine.models.policy import Policy
+from engine.task import Task
 
 MEMORY_SHARE = 0.5  # of what the weights leave; the rest is for sampling, Chat and the estimate's error
 CPU_ACTIVATION_BYTES = 2 * 2**30  # a CPU gains no speed from larger batches
@@ -23,13 +22,17 @@ class MemoryPlan(NamedTuple):
     gradient_checkpointing: bool
 
 
-def plan_memory(policy: Policy, env: Environment, config: RunConfig, prompts: int, samples: int) -> MemoryPlan:
+def plan_memory(policy: Policy, task: Task, prompts: int, samples: int) -> MemoryPlan:
+    """For the stage with the longest rollouts."""
+    env, config = task.env, task.config
+    horizons = [task.span(stage).horizon for stage in (*config.stages_to_run, None)]
+    turns = max(min(horizon or env.usual_turns, env.usual_turns) for horizon in horizons)
     prompt_tokens = 0
     for index in range(min(PROMPTS_MEASURED, env.train_size)):
         with closing(env.replay(env.problem("train", index))) as episode:
             prompt_tokens = max(prompt_tokens, len(policy.encoder.encode_prompt(episode.observe())))
     # A later turn is taken to add a reply and as much again as the opening prompt.
-    own_tokens = env.usual_turns * config.sampling.max_completion_length + (env.usual_turns - 1) * prompt_tokens
+    own_tokens = turns * config.sampling.max_completion_length + (turns - 1) * prompt_tokens
     group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * own_tokens
     group_bytes = group_tokens * _activation_bytes_per_token(policy)
 

@@ -40,6 +40,14 @@ def policy_metrics(groups: Sequence[Group], weights: Mapping[str, float]) -> dic
     return {name: float(value) for name, value in metrics.items()}
 
 
+def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    return {
+        "episodes/mean_turns": float(np.mean([len(rollout.turns) for rollout in rollouts])),
+        "episodes/outgrew_context": sum(rollout.outgrew_context for rollout in rollouts),
+    }
+
+
 def update_metrics(groups: Sequence[Group], weights: Mapping[str, float], scale: str) -> dict[str, float]:
     """Of the groups that are trained on."""
     shares = zip(weights, advantage_shares(groups, weights, scale).tolist(), strict=True)

@@ -2,9 +2,11 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from engine.errors import InputError
 from engine.evaluation.comparison import Comparison
 from engine.evaluation.evaluate import evaluate
 from engine.evaluation.held_out import evaluation_size
@@ -18,6 +20,7 @@ from engine.settling import check_gaps
 from engine.task import Task
 from engine.training import budget
 from engine.training.batches import BatchSource
+from engine.training.curriculum import Curriculum, stage_plan
 from engine.training.memory_plan import plan_memory
 from engine.training.reporter import Reporter
 from engine.training.schedule import Schedule
@@ -72,7 +75,7 @@ def make_start(reporter: Reporter, task: Task, base: Policy) -> None:
         policy = with_new_adapter(base, config.lora, config.seed)
     if config.warm_start.steps:
         schedule = Schedule(config.warm_start.steps, budget.seconds_left(reporter, budget.WARM_START_SHARE))
-        run_stage(WarmStartTrainer(run, task.env, policy, schedule), "warm_start", reporter)
+        run_stage(WarmStartTrainer(run, task, policy, schedule), "warm_start", reporter)
         if schedule.steps < schedule.most_steps:
             reporter.record_notes([f"The time budget cut the warm start to {schedule.steps:,} steps."])
     _keep(policy, run.start_adapter)
@@ -84,11 +87,15 @@ def grpo_trainer(reporter: Reporter, task: Task, base: Policy, schedule: Schedul
     # Always from the start, which TRL copies as the reference; a resume then loads its checkpoint over it.
     policy = with_adapter(base, run.start_adapter, trainable=True)
     sampling = config.sampling
-    plan = plan_memory(policy, task.env, config, config.train.prompts_per_step, sampling.num_generations)
+    plan = plan_memory(policy, task, config.train.prompts_per_step, sampling.num_generations)
     checkpointing = ", gradient checkpointing" if plan.gradient_checkpointing else ""
     reporter.record_setup({"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"})
     rewind_log(run.rollouts_log, run.saved_step())
-    source = BatchSource(run, task, model_actor(policy, Decoding.of(sampling)))
+    source = BatchSource(
+        run,
+        Curriculum(run, task, schedule),
+        lambda temperature: model_actor(policy, replace(Decoding.of(sampling), temperature=temperature)),
+    )
     return GrpoTrainer(run, policy, source, plan, schedule)
 
 
@@ -114,17 +121,21 @@ def _fit_evaluation(reporter: Reporter, task: Task, base: Policy) -> tuple[int, 
 def _run_grpo(reporter: Reporter, task: Task, base: Policy, problems: int, cost: budget.EvaluationCost) -> None:
     run, train = reporter.run, task.config.train
     validated = validation_size(task, problems)
-    validation_seconds = validated * cost.one_pass
+    validation_seconds = validated * cost.one_pass * (1 + task.config.raises_difficulty)
     reserved = budget.MARGIN * (problems * cost.final + validation_seconds)
+    if task.config.raises_difficulty and not validated:
+        raise InputError("curriculum.threshold: too few rows are held out for validation. Raise env.test_fraction.")
     schedule = Schedule(
         train.steps(task.env.train_size),
         budget.seconds_left(reporter, reserved=reserved),
         overhead=validation_seconds / train.eval_steps if validated else 0.0,
+        stages=stage_plan(task),
     )
     trainer = grpo_trainer(reporter, task, base, schedule)
     if validated:
-        trainer.validator = Validator(run, task, trainer.source.actor, validated)
-    run_stage(trainer, "grpo", reporter)
+        trainer.validator = Validator(run, task, trainer.source, validated)
+    with closing(trainer.source.curriculum):
+        run_stage(trainer, "grpo", reporter)
     _keep(trainer.policy, run.final_adapter)
 
 

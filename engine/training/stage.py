@@ -63,15 +63,15 @@ class StageTrainer(Trainer):
         return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if not self.schedule.seconds_left:
+        if self.schedule.is_plain:
             return super().create_scheduler(num_training_steps, optimizer)
-        # The length keeps changing, so the library's curve is read at the share of it that is done.
-        scheduler = super().create_scheduler(RATE_CURVE_POINTS, optimizer)
-        scheduler.lr_lambdas = [
-            lambda step, curve=curve: curve(RATE_CURVE_POINTS * step / self.schedule.steps)
-            for curve in scheduler.lr_lambdas
-        ]
-        return scheduler
+        # Lengths differ and may change, so the library's curve is read at the share of a stage that is done.
+        curve = super().create_scheduler(RATE_CURVE_POINTS, optimizer).lr_lambdas[0]
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+            optimizer or self.optimizer,
+            lambda done: self.schedule.rate_after(done, lambda share: curve(share * RATE_CURVE_POINTS)),
+        )
+        return self.lr_scheduler
 
     def evaluate(self, **_: Any) -> dict[str, float]:
         assert self.validator

@@ -62,6 +62,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
 
     def _generate_and_score_completions(self, placeholder: Any) -> list[dict[str, Tensor]]:
         groups, metrics = self.source.sample(self.state.global_step, self.schedule.steps)
+        self.temperature = self.source.curriculum.lesson().temperature  # the loss must see the policy that sampled
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
         size = self.plan.prompts_per_micro_batch

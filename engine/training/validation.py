@@ -1,15 +1,20 @@
-"""Held-out checks during GRPO, on validation problems and sampled as in training, so they share its chart."""
+"""Held-out checks during GRPO, on validation problems and sampled as in training, so they share its chart.
+
+The measure is the run's own, whatever the stage. A curriculum's threshold gets a second one, of its present lesson.
+"""
 
 import time
+from statistics import fmean
 from typing import Any
 
 from engine.config import Eval
 from engine.evaluation.held_out import HeldOut
 from engine.evaluation.statistics import difference
-from engine.rollouts.collector import Actor
+from engine.rollouts.collector import collect
 from engine.runs.files import append_record, read_records, rewind_log
 from engine.runs.run import Run
 from engine.task import Task
+from engine.training.batches import BatchSource
 
 
 def validation_size(task: Task, most: int) -> int:
@@ -20,8 +25,8 @@ def validation_size(task: Task, most: int) -> int:
 
 
 class Validator:
-    def __init__(self, run: Run, task: Task, actor: Actor, size: int) -> None:
-        self.log, self.task, self.actor = run.validation_log, task, actor
+    def __init__(self, run: Run, task: Task, source: BatchSource, size: int) -> None:
+        self.log, self.task, self.source, self.curriculum = run.validation_log, task, source, source.curriculum
         rewind_log(self.log, run.saved_step())
         records = [record for record, _ in read_records(self.log)]
         self.last_step = records[-1]["step"] if records else None
@@ -30,12 +35,13 @@ class Validator:
         self.held_out = HeldOut(task, Eval(episodes=size, split="validation", seed=task.config.eval.seed))
 
     def is_due(self, step: int, steps: int) -> bool:
-        return step != self.last_step and (step % self.task.config.train.eval_steps == 0 or step >= steps)
+        is_an_end = step >= steps or self.curriculum.ends_a_stage(step)
+        return step != self.last_step and (is_an_end or step % self.task.config.train.eval_steps == 0)
 
     def validate(self, step: int) -> dict[str, float]:
         """Logs a line, and returns its means."""
         began = time.perf_counter()
-        trial = self.held_out.trial(self.actor)
+        trial = self.held_out.trial(self.source.actor_at(self.task.config.sampling.temperature))
         layers = {f"rewards/{name}/mean": mean for name, mean in trial.score.layers.items() if mean is not None}
         means = {"reward": trial.score.mean, **layers}
         record: dict[str, Any] = {"step": step, **means}
@@ -44,6 +50,17 @@ class Validator:
         else:
             gain = difference(trial.totals, self.start_totals, self.task.env.repeatable)
             record |= {"gain": gain.mean, "gain_low": gain.low, "gain_high": gain.high}
+        if self.curriculum.threshold is not None:
+            record["lesson_reward"] = self._lesson_reward()
+            self.curriculum.consider(step, record["lesson_reward"])
         append_record(self.log, record | {"seconds": time.perf_counter() - began})
         self.last_step = step
         return means
+
+    def _lesson_reward(self) -> float:
+        task, weights, span, temperature = self.curriculum.lesson()
+        problems = [span.start_of(state) for state in HeldOut(task, self.held_out.settings).states]
+        seed, actor = task.config.eval.seed, self.source.actor_at(temperature)
+        return fmean(
+            each.rollouts[0].total(weights) for each in collect(task, problems, actor, seed=seed, **span._asdict())
+        )

@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 from transformers import TrainingArguments
 
-from engine.envs.contract import Environment, Problem, Reply
+from engine.envs.contract import Problem, Reply
 from engine.errors import InputError
 from engine.models.logprobs import completion_logprobs
 from engine.models.policy import Policy
 from engine.runs.run import Run
+from engine.task import Task
 from engine.training.memory_plan import plan_memory
 from engine.training.problems import problems_for_step
 from engine.training.schedule import Schedule
@@ -23,14 +24,14 @@ NO_DEMONSTRATIONS = "warm_start.steps: this task has no demonstrations. Set it t
 
 
 class WarmStartTrainer(StageTrainer):
-    def __init__(self, run: Run, env: Environment, policy: Policy, schedule: Schedule) -> None:
-        self.config, self.env, self.policy, self.schedule = run.config, env, policy, schedule
-        self.pool = env.demonstrated()
+    def __init__(self, run: Run, task: Task, policy: Policy, schedule: Schedule) -> None:
+        self.config, self.env, self.policy, self.schedule = run.config, task.env, policy, schedule
+        self.pool, self.span = task.env.demonstrated(), task.span()
         if not self.pool:
             raise InputError(NO_DEMONSTRATIONS)
         settings = run.config.warm_start
         self.optim = settings.optim
-        self.plan = plan_memory(policy, env, run.config, settings.batch_size, samples=1)
+        self.plan = plan_memory(policy, task, settings.batch_size, samples=1)
         self._micro_batches: deque[dict[str, Any]] = deque()
         arguments = TrainingArguments(
             **stage_arguments(run, policy, self.plan, self.optim),
@@ -59,18 +60,20 @@ class WarmStartTrainer(StageTrainer):
 
     def _demonstrate(self, problem: Problem) -> Iterator[tuple[list[int], list[int]]]:
         """The prompt and the reply of each turn that training would take from this problem."""
-        encoder = self.policy.encoder
+        encoder, problem = self.policy.encoder, self.span.start_of(problem)
+        earlier = list(problem.history)
         with closing(self.env.replay(problem)) as episode:
             while not episode.done:
                 reply = self.env.demonstration(episode)
                 if reply is None:
                     raise InputError(NO_DEMONSTRATIONS)
-                prompt = encoder.encode_prompt(episode.observe())
-                opened = encoder.opening(prompt).strip()
-                yield prompt, encoder.encode_reply(reply.removeprefix(opened).lstrip() if opened else reply)
-                if not self.env.whole_episodes:
+                seen = episode.observe()
+                prompt = encoder.encode_prompt(seen, earlier)
+                yield prompt, encoder.encode_reply(reply, prompt)
+                earlier.append(Reply(reply).after(seen))
+                if len(earlier) - len(problem.history) == self.span.horizon:
                     return
-                episode.step(Reply(reply))
+                episode.step(earlier[-1])
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> Tensor:
         # Trainer averages over micro-batches, which makes this the mean over the step's tokens.

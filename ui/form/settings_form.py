@@ -13,6 +13,7 @@ from engine.rewards.registry import BUILT_IN, LayerOptions
 from ui.context import Context
 from ui.form.fields import Field, add_fields, specs_of, weight_spec
 from ui.form.own_layers import OwnLayers
+from ui.form.stages import StageTable
 
 SECTIONS = {
     "sampling": "Sampling",
@@ -20,6 +21,7 @@ SECTIONS = {
     "train": "Optimiser, KL and loss",
     "lora": "LoRA",
     "eval": "Evaluation",
+    "curriculum": "Curriculum",
 }
 UP_FRONT = ("model", "adapter", "train.max_steps", "train.max_minutes")
 
@@ -81,16 +83,20 @@ class SettingsForm:
         for section, title in {**SECTIONS, "": "Seed and hardware"}.items():
             keys = [key for key in self.specs if key.rpartition(".")[0] == section and key not in UP_FRONT]
             with gr.Accordion(title, open=False) as fold:
+                if section == "curriculum":
+                    self.stages = StageTable(self.initial["stages"], fold)
                 self.fields += add_fields({key: self.specs[key] for key in keys}, self.initial, (fold,))
+        by_key = {field.key: field.component for field in self.fields}
+        self.stages.keep_in_step(by_key["curriculum.start_stage"], by_key["train.max_steps"], self.context.QUIET)
 
     @property
     def inputs(self) -> set[Any]:
-        return {field.component for field in self.fields} | self.own_layers.inputs
+        return {field.component for field in self.fields} | self.own_layers.inputs | {self.stages.table}
 
     @property
     def outputs(self) -> list[Any]:
         folds = dict.fromkeys(fold for field in self.fields for fold in field.folds)
-        return [*(field.component for field in self.fields), *folds, *self.own_layers.outputs]
+        return [*(field.component for field in self.fields), *folds, *self.own_layers.outputs, self.stages.table]
 
     def in_use(self, values: Mapping[Any, Any]) -> list[Field]:
         owners = (None, values[self.env_choice], *values[self.built_in])
@@ -105,7 +111,8 @@ class SettingsForm:
             is_blank = value is None or (isinstance(value, str) and not value.strip())
             if field.component is not self.built_in and not is_blank:
                 given[field.key] = value.strip() if isinstance(value, str) and field.widget != "long" else value
-        return config_from_keys(given | self.own_layers.read(values))
+        config = config_from_keys(given | self.own_layers.read(values) | self.stages.read(values))
+        return self.context.store.with_runs_adapter(config)
 
     def filled_with(self, config: RunConfig) -> dict[Any, Any]:
         values = settings_of(config) | {"rewards": [name for name in BUILT_IN if name in config.rewards]}
@@ -115,7 +122,11 @@ class SettingsForm:
             if field.key in values and field.owner not in ENVIRONMENTS.keys() - {config.env.name}
         }
         needs_setting_up = {} if config.rewards else {self.task_fold, self.layers_fold}
-        return updates | {fold: gr.update(open=True) for fold in needs_setting_up}
+        return (
+            updates
+            | self.stages.filled_with(values["stages"])
+            | {fold: gr.update(open=True) for fold in needs_setting_up}
+        )
 
     def changed(self, changes: Mapping[str, Any], values: Mapping[Any, Any]) -> dict[Any, Any]:
         return {field.component: changes[field.key] for field in self.in_use(values) if field.key in changes}
@@ -129,7 +140,8 @@ class SettingsForm:
                 info=problem or field.help, elem_classes=["invalid"] if problem else []
             )
             updates |= {fold: gr.update(open=True) for fold in field.folds if problem}
-        return updates
+        in_stages = any(key.startswith("stages") for key in problems)
+        return updates | ({self.stages.fold: gr.update(open=True)} if in_stages else {})
 
     def _panels_for(self, env: str, built_in: list[str]) -> dict[Any, Any]:
         return {panel: gr.update(visible=name in (env, *built_in)) for name, panel in self.panels.items()}

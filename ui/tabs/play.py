@@ -14,6 +14,7 @@ from engine.inference.messages import PlayersRequest, PlayRequest, Scripted
 from engine.runs.choices import ModelChoice
 from ui.context import Context
 from ui.markup import note
+from ui.move_form import MoveForm
 from ui.picker import Picker
 from ui.play_view import Side
 
@@ -48,20 +49,20 @@ def build(context: Context, tab: gr.Tab) -> None:
         finish = gr.Button("Play to the end")
         restart = gr.Button("Restart")
     problem = gr.HTML(elem_id="play-problem")
-    pickers, boxes, panes = [], [], []
+    pickers, forms, panes = [], [], []
     with gr.Row():
         for side, preferred in (("Left", ("base",)), ("Right", ("trained", "start", "heuristic"))):
             with gr.Column():
                 pickers.append(Picker(context, tab, f"{side} player", preferred, other_players))
-                boxes.append(gr.Textbox("", label=f"Your reply ({side.lower()})", visible=False, max_lines=4))
+                forms.append(MoveForm(side.lower(), context.QUIET))
                 panes.append(gr.HTML(elem_id=f"play-{side.lower()}"))
-    state = gr.State(Match())
+    state, boxes = gr.State(Match()), [form.reply for form in forms]
 
     def player_of(values: dict[Any, Any], side: int, scripted: list[str], steps: int | None) -> tuple[str, Player]:
         name, typed = values[pickers[side].which], values[boxes[side]]
         if name == PERSON:
             if steps == 1 and not typed.strip():
-                raise InputError("Type your reply first, or choose another player.")
+                raise InputError("Choose your move or type your reply first, or choose another player.")
             return "You", Reply(typed) if steps == 1 else None
         if name in scripted:
             return f"Scripted: {name}", Scripted(name)
@@ -75,9 +76,6 @@ def build(context: Context, tab: gr.Tab) -> None:
             yield {problem: ""}  # the pickers are still being filled, which will bring us back here
             return
         scripted, hint = scripted_and_hint(values[context.selected])
-        yield {problem: ""} | {
-            box: gr.update(visible=which == PERSON, info=hint) for box, (_, which) in zip(boxes, names, strict=True)
-        }
         try:
             if values[episode] is None or values[episode] < 0:
                 raise InputError("Episode: give a whole number from 0 up.")
@@ -99,7 +97,10 @@ def build(context: Context, tab: gr.Tab) -> None:
                     if scene:
                         side.enter(scene)
                 yield show(sides, values[reveal]) | {problem: "" if steps == 0 else note("Playing…", "busy")}
-            yield {problem: ""} | (dict.fromkeys(boxes, "") if steps == 1 else {})
+            updates = {problem: ""}
+            for form, side, (_, which) in zip(forms, sides, names, strict=True):
+                updates |= form.offering(side.scene.moves if side.scene else (), hint, which == PERSON)
+            yield updates
         except LabError as error:
             yield {problem: note(str(error), "bad")}
 
@@ -109,7 +110,7 @@ def build(context: Context, tab: gr.Tab) -> None:
     choosers = [control for picker in pickers for control in (picker.run, picker.which)]
     wiring = {
         "inputs": {context.selected, episode, greedy, reveal, state, *boxes, *choosers},
-        "outputs": [problem, *boxes, *panes],
+        "outputs": [problem, *(output for form in forms for output in form.outputs), *panes],
         **context.QUIET,
     }
     moves = [step.click, *(box.submit for box in boxes)]

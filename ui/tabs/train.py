@@ -67,12 +67,17 @@ def build(context: Context, tab: gr.Tab) -> None:
         recipe = settings_of(config)
         defaults = settings_of(parse_config({"model": config.model, "env": config.env}))
         before, after = (defaults, recipe) if values[form.env_choice] == config.env.name else (recipe, defaults)
-        return cleared() | {
-            field.component: after[field.key]
-            for field in form.fields
-            if field.key.partition(".")[0] in SECTIONS
-            and values[field.component] in (before[field.key], str(before[field.key]))
-        }
+        stages = form.stages.filled_with(after["stages"]) if before["stages"] != after["stages"] else {}
+        return (
+            cleared()
+            | stages
+            | {
+                field.component: after[field.key]
+                for field in form.fields
+                if field.key.partition(".")[0] in SECTIONS
+                and values[field.component] in (before[field.key], str(before[field.key]))
+            }
+        )
 
     def start_run(values: dict[Any, Any]) -> dict[Any, Any]:
         try:

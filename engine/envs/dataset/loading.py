@@ -12,6 +12,7 @@ from engine.envs.dataset.options import DatasetOptions
 from engine.envs.dataset.splitting import Keys, split_rows
 from engine.envs.dataset.tables import Row, read_file, read_hub
 from engine.errors import InputError, blaming
+from engine.settings import suggest
 
 PREVIEW_ROWS = 1000
 
@@ -48,12 +49,28 @@ def load(options: DatasetOptions, fits: Fits, limit: int | None) -> Loaded:
         f"Left out: {rows_read - len(examples):,} empty, {placed_count - used_count:,} over the prompt length, "
         f"{len(examples) - placed_count:,} repeating a held-out prompt or group."
     )
+    if options.difficulty is not None:
+        splits = _of_one_difficulty(options, examples, splits)
     if not splits["train"]:
         raise InputError(f"No row is left to train on. {left_out} See env.prompt_column and env.max_prompt_length.")
     scope = f"Of the first {limit:,} rows: " if limit and rows_read >= limit else ""
     train, validation, test = (len(splits[name]) for name in ("train", "validation", "test"))
     sizes = f"{scope}{train:,} to train on, {validation:,} for validation, {test:,} for the test."
     return Loaded(examples, splits, [sizes, left_out])
+
+
+def _of_one_difficulty(
+    options: DatasetOptions, examples: list[Example], splits: dict[Split, list[int]]
+) -> dict[Split, list[int]]:
+    names = {comparable(name): name for name in examples[0].row}
+    if (column := names.get(comparable(options.difficulty_column or ""))) is None:
+        raise InputError(f"env.difficulty_column: a difficulty needs one of these: {', '.join(names.values())}")
+    levels = [comparable(as_text(example.row.get(column))) for example in examples]
+    if (wanted := comparable(str(options.difficulty))) not in levels:
+        raise InputError(
+            f"No row has the difficulty {options.difficulty!r}. {suggest(wanted, sorted(set(levels))[:20])}"
+        )
+    return {name: [row for row in rows if levels[row] == wanted] for name, rows in splits.items()}
 
 
 def read_sources(options: DatasetOptions, limit: int | None) -> Iterator[Source]:

@@ -35,6 +35,10 @@ class DatasetOptions(EnvOptions):
     group_column: str | None = setting(
         None, "Grouping column", "Rows that share its value stay on one side.", widget="column", advanced=True
     )
+    difficulty_column: str | None = setting(
+        None, "Difficulty column", "Lets a curriculum train on one level at a time.", widget="column", advanced=True
+    )
+    difficulty: str | None = setting(None, "Difficulty", "Use only the rows with this value in it.", advanced=True)
     split_seed: int = setting(0, "Split seed", "Runs with the same one hold out the same rows.", advanced=True)
     max_prompt_length: int = setting(
         2048, "Prompt tokens", "A longer prompt is left out and counted, never cut.", ge=1, advanced=True

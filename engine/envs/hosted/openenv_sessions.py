@@ -51,7 +51,7 @@ class Full(InputError):
 class Server:
     def __init__(self, options: OpenEnvOptions) -> None:
         self.url, self.timeout = str(options.url).rstrip("/"), options.timeout
-        self.headers = headers_for(self.url)
+        self.headers, self.level = headers_for(self.url), options.difficulty_argument
         try:
             response = httpx.get(f"{self.url}/schema", headers=self.headers, timeout=self.timeout)
             self.action_schema: dict[str, Any] = response.raise_for_status().json()["action"]
@@ -94,7 +94,7 @@ class _Connection:
             base_url=server.url, headers=server.headers, message_timeout_s=server.timeout
         ).sync()
         try:
-            self.first = _seen(self.client.connect().reset(seed=seed))
+            self.first = _seen(self.client.connect().reset(seed=seed, **server.level))
         except Exception as error:
             self.close()
             if "CAPACITY_REACHED" in str(error):
@@ -127,7 +127,7 @@ class Folder:
         candidates: list[Any] = [get_type_hints(self.kind.step).get("action"), *declared]
         self.action: Any = next((each for each in candidates if Action in getattr(each, "__mro__", ())), Action)
         self.action_schema: dict[str, Any] = self.action.model_json_schema()
-        self.loop = asyncio.new_event_loop()
+        self.loop, self.level = asyncio.new_event_loop(), options.difficulty_argument
 
     def open(self, seed: int) -> Session:
         return _Instance(self, seed)
@@ -139,7 +139,7 @@ class _Instance:
         reset = self._method("reset")
         parameters = inspect.signature(reset).parameters.values()
         takes_seed = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
-        self.first = self._seen(reset(seed=seed) if takes_seed else reset())
+        self.first = self._seen(reset(**folder.level, **{"seed": seed} if takes_seed else {}))
 
     def step(self, action: dict[str, Any]) -> Seen:
         try:

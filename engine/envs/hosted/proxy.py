@@ -13,6 +13,7 @@ from engine.envs.contract import (
     Episode,
     Fits,
     Layer,
+    Move,
     Outcome,
     Problem,
     Prompt,
@@ -29,9 +30,17 @@ CHECK_CALLS = 10  # the conformance check gets this many calls' time
 
 
 class HostedOptions(EnvOptions):
+    difficulty: str | None = setting(
+        None, "Difficulty", "Passed on to an environment that has levels. A curriculum changes it.", advanced=True
+    )
     timeout: float = setting(
         60.0, "Time limit (s)", "For each reset or step of the environment.", gt=0, le=86_400, advanced=True
     )
+
+    @property
+    def difficulty_argument(self) -> dict[str, int | str]:
+        level = self.difficulty
+        return {} if level is None else {"difficulty": int(level) if level.isdecimal() else level}
 
 
 class HostedEpisode(Episode):
@@ -52,6 +61,9 @@ class HostedEpisode(Episode):
 
     def picture(self, reveal: bool) -> str:
         return self.env.call("ask_episode", self.snapshot.handle, "picture", reveal)
+
+    def moves(self) -> Sequence[Move]:
+        return self.env.call("ask_episode", self.snapshot.handle, "moves")
 
     def close(self) -> None:
         if self.env.sandbox.running:  # after a kill there is nothing to close, and an error to report

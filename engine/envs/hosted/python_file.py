@@ -40,4 +40,4 @@ class PythonFile(HostedEnvironment):
         ]
         if len(kinds) != 1:
             raise InputError(f"{Path(options.path).name} must define one subclass of Environment, not {len(kinds)}")
-        return kinds[0](options.options or {})
+        return kinds[0]((options.options or {}) | options.difficulty_argument)

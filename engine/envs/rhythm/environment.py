@@ -3,39 +3,32 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from copy import copy
-from functools import lru_cache
 from statistics import fmean
 
 from engine.envs.contract import (
     FIRST_SEED,
-    Environment,
-    Episode,
     Layer,
     Outcome,
     Problem,
     Reply,
     ScriptedPolicy,
     Split,
-    prompt_text,
 )
 from engine.envs.rhythm import policies
 from engine.envs.rhythm.episode import Week
 from engine.envs.rhythm.options import RhythmOptions
 from engine.envs.rhythm.replies import write
 from engine.envs.rhythm.world import ACTIONS, WEEK, opening_state
+from engine.envs.simulator import Simulator
 from engine.seeds import seeded
 
 
-class Rhythm(Environment):
+class Rhythm(Simulator):
     Options = RhythmOptions
     options: RhythmOptions
     description = "Balance one person's week while inferring who they are."
     reply_hint = f"Three digits and an action, like 375 sleep. Actions: {', '.join(ACTIONS)}."
-
-    def __init__(self, options: RhythmOptions) -> None:
-        super().__init__(options)
-        self._replayed = lru_cache(maxsize=4096)(super().replay)
+    usual_turns = WEEK
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -70,10 +63,6 @@ class Rhythm(Environment):
             mode = "continuous"
         return Week(opening_state(seed, mode), self.options)
 
-    def replay(self, problem: Problem) -> Episode:
-        # States are immutable, so a group's rollouts can all start from one replay.
-        return copy(self._replayed(problem))
-
     def scripted_policies(self) -> Mapping[str, ScriptedPolicy]:
         return policies.POLICIES
 
@@ -85,9 +74,6 @@ class Rhythm(Environment):
             for traits in zip(*profiles, strict=True)
         )
         return [write(belief, action) for action in ACTIONS]
-
-    def demonstration(self, episode: Week) -> str:
-        return policies.heuristic_reply(prompt_text(episode.observe()))
 
     def figures(self, outcomes: Sequence[Outcome]) -> Mapping[str, float]:
         facts = [outcome.facts for outcome in outcomes]

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from engine.envs.contract import Episode, Outcome, Prompt, Reply
+from engine.envs.contract import Control, Episode, Move, Outcome, Prompt, Reply
 from engine.envs.rhythm import prompt
 from engine.envs.rhythm.options import RhythmOptions
-from engine.envs.rhythm.picture import draw
+from engine.envs.rhythm.picture import TRAITS, draw
 from engine.envs.rhythm.replies import MIDDLE, Digits, belief_error, parse, write
-from engine.envs.rhythm.world import DAYS, SLOTS, WEEK, State, advance
+from engine.envs.rhythm.world import ACTIONS, DAYS, SLOTS, WEEK, State, advance
 from engine.seeds import seeded
 
 
@@ -47,6 +47,14 @@ class Week(Episode):
 
     def picture(self, reveal: bool) -> str:
         return draw(self.state, self.belief, reveal)
+
+    def moves(self) -> list[Move]:
+        controls = [
+            Control(name, [str(digit), *"0123456789"])
+            for name, digit in zip(TRAITS, self.belief or MIDDLE, strict=True)
+        ]
+        digits = "".join(f"<{name}>" for name in TRAITS)
+        return [Move(action, f"{digits} {action}", controls) for action in ACTIONS]
 
     def _note_columns(self) -> None:
         day, slot = divmod(self.state.step % WEEK, len(SLOTS))

@@ -1,0 +1,55 @@
+"""Keys and values that one turn of a batch of episodes leaves for the next."""
+
+from bisect import bisect
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.models.devices import total_memory
+from engine.models.prefix_tree import Ints, PrefixTree, shared_length
+from engine.models.tree_attention import Known
+
+MEMORY_SHARE = 0.1  # beyond it nothing more is kept, and the next turn runs those tokens again
+
+
+class PrefixCache:
+    """States are [layers, keys and values, kv heads, tokens, dim]."""
+
+    def __init__(self) -> None:
+        self._states: Tensor | None = None
+        self._rows: list[tuple[tuple[int, ...], Ints]] = []  # sorted: tokens, and their places in the states
+        self._new_states: list[Tensor] = []
+        self._new_rows: list[tuple[tuple[int, ...], Ints]] = []
+
+    def known(self, tree: PrefixTree, rows: Sequence[Sequence[int]]) -> Known | None:
+        if self._states is None:
+            return None
+        places = np.full(len(tree.tokens), -1)
+        for row, path in zip(rows, tree.paths, strict=True):
+            # Of sorted rows, the one that shares most is a neighbour.
+            after = bisect(self._rows, tuple(row), key=lambda entry: entry[0])
+            for tokens, kept in self._rows[max(0, after - 1) : after + 1]:
+                length = shared_length(np.asarray(row), np.asarray(tokens))
+                places[path[:length]] = kept[:length]
+        places[[path[-1] for path in tree.paths]] = -1  # their hidden states are needed
+        nodes = np.flatnonzero(places >= 0)
+        return Known(nodes, self._states, places[nodes])
+
+    def store(self, states: Tensor) -> int | None:
+        """Returns the place of the first of these tokens, or None if there is no room."""
+        held = sum(each.nbytes for each in self._new_states)
+        if held + states.nbytes > MEMORY_SHARE * total_memory(states.device):
+            return None
+        self._new_states.append(states)
+        return sum(each.shape[3] for each in self._new_states[:-1])
+
+    def remember(self, tokens: Sequence[int], places: Ints) -> None:
+        self._new_rows.append((tuple(tokens), places))
+
+    def end_turn(self) -> None:
+        self._states = None  # freed before the copy
+        self._states = torch.cat(self._new_states, dim=3) if self._new_states else None
+        self._rows = sorted(self._new_rows, key=lambda entry: entry[0])
+        self._new_states, self._new_rows = [], []

@@ -1,0 +1,47 @@
+"""Editing stages and playing by form, in Chromium."""
+
+from playwright.sync_api import expect
+
+from tests.browser import field, fill_in, go_to, open_page, pick, press, serving, unfold
+from tests.tiny import tiny_config
+
+
+def test_stages_are_edited_in_the_form_and_marked_on_the_charts(browser, model, store):
+    with serving() as (url, *_):
+        page = open_page(browser, url)
+        page.get_by_role("combobox", name="Preset").click()
+        page.get_by_role("option", name="lifestack-cpu").click()
+        expect(field(page, "train.max_steps").locator("input")).to_have_value("50")
+        unfold(page, "Curriculum", "Warm start", "Evaluation", "Sampling")
+        for row in range(3):
+            page.locator(f"#stages [data-row='{row}'][data-col='1']").last.dblclick()
+            page.keyboard.press("ControlOrMeta+a")
+            page.keyboard.type(str(row + 1))
+            page.keyboard.press("Enter")
+        expect(field(page, "train.max_steps").locator("input")).to_have_value("6")
+        fill_in(page, {"model": model, "warm_start.steps": 0, "eval.episodes": 2, "sampling.max_completion_length": 2})
+        press(page, "Start training")
+        expect(page.locator("#status .state")).to_have_text("finished")
+        marks = page.locator("#charts [data-key=reward] .shape-label-text")
+        expect(marks).to_have_text(["routes, level 2", "events, level 2", "episodes, level 2"])
+        assert [line["stage"] for line in store.runs()[0].metrics()] == [1, 2, 2, 3, 3, 3]
+
+
+def test_a_person_plays_cern_without_typing(browser, model, store):
+    store.create(tiny_config(model, env__name="cern")).stop()
+    with serving() as (url, *_):
+        page = open_page(browser, url)
+        go_to(page, "Play")
+        expect(page.locator("#play-right")).to_contain_text("Scripted: heuristic")
+        pick(page, "Left player", "you")
+        pick(page, "Your move (left)", "set beam")
+        pick(page, "energy", "8")
+        expect(page.get_by_label("Your reply (left)")).to_have_value('{"action": "set_beam", "energy": 8}')
+        press(page, "Step")
+        expect(page.locator("#play-left .prompt")).to_contain_text("Done: set_beam 8")
+        expect(page.get_by_label("Your reply (left)")).to_have_value("")
+        pick(page, "Your move (left)", "collect (needs set trigger)")
+        expect(page.get_by_label("Your reply (left)")).to_have_value('{"action": "collect", "luminosity": 100}')
+        press(page, "Play to the end")
+        expect(page.locator("#play-right")).to_contain_text("Final return")
+        expect(page.locator("#play-right svg circle")).to_have_count(60)
