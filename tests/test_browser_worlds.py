@@ -37,7 +37,7 @@ def test_a_person_plays_cern_without_typing(browser, model, store):
         pick(page, "Your move (left)", "set beam")
         pick(page, "energy", "8")
         expect(page.get_by_label("Your reply (left)")).to_have_value('{"action": "set_beam", "energy": 8}')
-        press(page, "Step")
+        press(page, "Play it")
         expect(page.locator("#play-left .prompt")).to_contain_text("Done: set_beam 8")
         expect(page.get_by_label("Your reply (left)")).to_have_value("")
         pick(page, "Your move (left)", "collect (needs set trigger)")

@@ -21,8 +21,9 @@ class MoveForm:
                     for _ in range(MOST_CONTROLS)
                 ]
         self.reply = gr.Textbox("", label=f"Your reply ({side})", visible=False, max_lines=4)
+        self.play = gr.Button("Play it", variant="primary", visible=False)
         self.offered = gr.State([])
-        self.outputs = [self.panel, self.move, *self.controls, self.reply, self.offered]
+        self.outputs = [self.panel, self.move, *self.controls, self.reply, self.play, self.offered]
         wiring = {"trigger_mode": "always_last", **quiet}
         self.move.select(self._choose, [self.offered, self.move], [*self.controls, self.reply], **wiring)
         triggers = [event for control in self.controls for event in (control.select, control.change)]
@@ -37,6 +38,7 @@ class MoveForm:
             self.reply: gr.update(
                 visible=is_person, value="", info="The form writes it, or type it." if moves else hint
             ),
+            self.play: gr.update(visible=is_person),
             self.offered: list(moves),
         }
 

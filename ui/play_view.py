@@ -53,6 +53,6 @@ class Side:
             tag("h3", f"{'Final return' if over else 'Return'} {returns[-1]:.2f} after {steps}"),
             tag("div", Html(self.scene.revealed_picture if reveal else self.scene.picture), css="picture"),
             prompt_box(self.last_prompt),
-            table(header, rows[::-1]) if rows else "",
+            tag("div", table(header, rows[::-1]), css="turns") if rows else "",
             css="card",
         )

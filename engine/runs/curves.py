@@ -14,7 +14,18 @@ MAX_POINTS = 600
 SMOOTHED_POINTS = 25
 PLAIN_COLOUR = "#6366f1"
 HELD_OUT_COLOUR = "#ca9a04"
-LAYER_COLOURS = ("#22a06b", "#c084fc", "#f97316", "#0ea5e9", "#8b8f98", "#e11d74", "#ca9a04", "#14b8a6")
+LAYER_COLOURS = (
+    "#22a06b",
+    "#c084fc",
+    "#f97316",
+    "#0ea5e9",
+    "#8b8f98",
+    "#e11d74",
+    "#ca9a04",
+    "#14b8a6",
+    "#a16207",
+    "#3b5bdb",
+)
 PLAIN_CHARTS = {
     "entropy": "Entropy (nats a token)",
     "kl": "KL from the start",

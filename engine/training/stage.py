@@ -141,6 +141,7 @@ class _Recorder(TrainerCallback):
             control.should_save = control.should_evaluate = True  # any step that is validated may be the best
 
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        state.log_history.clear()  # or every checkpoint would hold a copy of the whole log
         if "loss" not in logs:
             return  # a validation, or the closing summary
         record = {"step": state.global_step, **logs, "step_time": time.perf_counter() - self.step_began}

@@ -9,10 +9,10 @@ from engine.config import Stage
 from engine.errors import ConfigError
 
 COLUMNS = list(Stage.model_fields)
-SPARE_ROWS = 2
+SPARE_ROWS = 3
 HELP = (
-    "A row is a stage. An empty cell keeps the run’s own setting, or the difficulty reached. Write layer weights as "
-    "format=1, success=0. If GRPO steps is not their sum, the stages are stretched to fit."
+    "A row is a stage, and a cell’s menu adds one. An empty cell keeps the run’s own setting, or the difficulty reached. "
+    "Write layer weights as format=1, success=0. If GRPO steps is not their sum, the stages are stretched to fit."
 )
 
 
@@ -26,8 +26,9 @@ class StageTable:
             datatype="str",
             type="array",
             column_count=len(COLUMNS),
-            column_limits=(len(COLUMNS), len(COLUMNS)),
-            column_widths=["24%" if name == "rewards" else f"{76 // (len(COLUMNS) - 1)}%" for name in COLUMNS],
+            column_widths=[
+                {"rewards": "220px", "steps": "70px", "temperature": "125px"}.get(name, "110px") for name in COLUMNS
+            ],
             wrap=True,
             interactive=True,
             show_label=False,

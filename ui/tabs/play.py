@@ -54,8 +54,8 @@ def build(context: Context, tab: gr.Tab) -> None:
         for side, preferred in (("Left", ("base",)), ("Right", ("trained", "start", "heuristic"))):
             with gr.Column():
                 pickers.append(Picker(context, tab, f"{side} player", preferred, other_players))
-                forms.append(MoveForm(side.lower(), context.QUIET))
                 panes.append(gr.HTML(elem_id=f"play-{side.lower()}"))
+                forms.append(MoveForm(side.lower(), context.QUIET))
     state, boxes = gr.State(Match()), [form.reply for form in forms]
 
     def player_of(values: dict[Any, Any], side: int, scripted: list[str], steps: int | None) -> tuple[str, Player]:
@@ -113,7 +113,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         "outputs": [problem, *(output for form in forms for output in form.outputs), *panes],
         **context.QUIET,
     }
-    moves = [step.click, *(box.submit for box in boxes)]
+    moves = [step.click, *(event for form in forms for event in (form.reply.submit, form.play.click))]
     playing = [
         gr.on(moves, partial(advance, 1, False), **wiring),
         finish.click(partial(advance, None, False), **wiring),

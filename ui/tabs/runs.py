@@ -129,7 +129,7 @@ def _row(run: Run, is_selected: bool) -> list[str]:
     return [
         join(tag("strong", status.name), run_id),
         tag("span", status.state, css=f"state {status.state}"),
-        f"{run.saved_step():,} steps" if status.state in ("finished", "queued") else phase_and_count(status.progress),
+        phase_and_count(status.progress) if status.state == "running" else f"{run.saved_step():,} steps",
         run.config.env.name,
         Path(run.config.model).name,
         str(evaluation.gain) if evaluation else "",
