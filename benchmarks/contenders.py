@@ -83,7 +83,9 @@ def run_grpo_lab(model: str, shape: Shape, steps: int, scratch: Path, **settings
     work(Announcer(RunStore(scratch).create(parse_config(tables | settings))))
 
 
-def run_trl(model: str, shape: Shape, steps: int, scratch: Path, micro_batch: int, autocast: bool) -> None:
+def run_trl(
+    model: str, shape: Shape, steps: int, scratch: Path, micro_batch: int, autocast: bool, continuous: bool = False
+) -> None:
     from datasets import Dataset
     from peft import LoraConfig
     from transformers import AutoModelForCausalLM, TrainerCallback
@@ -107,6 +109,7 @@ def run_trl(model: str, shape: Shape, steps: int, scratch: Path, micro_batch: in
         use_cpu=device.type == "cpu",
         bf16=autocast and dtype == torch.bfloat16,
         gradient_checkpointing=False,
+        use_transformers_continuous_batching=continuous,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=shape.prompts * shape.samples // micro_batch,
         num_generations=shape.samples,

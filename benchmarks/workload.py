@@ -28,6 +28,8 @@ class Shape(NamedTuple):
 SHAPES: Mapping[str, Shape] = {
     "long-prompts": Shape(shared_tokens=400, own_tokens=200, new_tokens=32, beta=0.04),
     "long-completions": Shape(shared_tokens=50, own_tokens=50, new_tokens=256, beta=0.0),
+    "gpu-long-prompts": Shape(shared_tokens=400, own_tokens=200, new_tokens=32, beta=0.04, prompts=8),
+    "gpu-long-completions": Shape(shared_tokens=50, own_tokens=50, new_tokens=256, beta=0.0, prompts=8),
 }
 
 

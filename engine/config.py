@@ -267,7 +267,7 @@ class RunConfig(Settings):
 
     @property
     def raises_difficulty(self) -> bool:
-        return any(each.threshold is not None for each in (self.curriculum, *self.stages_to_run))
+        return self.curriculum.threshold is not None or any(each.threshold is not None for each in self.stages_to_run)
 
     @property
     def has_curriculum(self) -> bool:

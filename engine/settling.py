@@ -54,7 +54,8 @@ def check_layers(config: RunConfig) -> None:
 
 
 def check_curriculum(config: RunConfig) -> None:
-    named = {"curriculum.difficulty": [config.curriculum.difficulty], "curriculum.levels": config.curriculum.levels}
+    named: dict[str, list[str | None]] = {"curriculum.levels": [*config.curriculum.levels]}
+    named["curriculum.difficulty"] = [config.curriculum.difficulty]
     for number, stage in enumerate(config.stages, start=1):
         named[f"stages.{number}.difficulty"] = [stage.difficulty]
         with blaming(f"stages.{number}.rewards"):

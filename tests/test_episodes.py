@@ -115,7 +115,8 @@ def test_only_sampled_tokens_carry_loss(terse, store, monkeypatch):
     assert turns[1]["observation"] == "Then 0"
 
 
-def test_no_token_goes_through_the_model_twice(policy):
+def test_no_token_goes_through_the_model_twice(policy, monkeypatch):
+    monkeypatch.setattr(sampler, "FEWEST_TOKENS", 99)  # no hook sees a CUDA graph's replays
     seen = []
     embeddings = policy.transformer.get_input_embeddings()
     hook = embeddings.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))

@@ -1,6 +1,7 @@
 """The shared-prefix sampler and forward give the plain libraries' numbers."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from random import Random
 
@@ -12,7 +13,7 @@ from peft import PeftModel
 from scipy.stats import chi2_contingency, chisquare
 from transformers import AutoModelForCausalLM
 
-from engine.models import logprobs, sampler, tree_attention
+from engine.models import graphed_decoder, logprobs, sampler, tree_attention
 from engine.models.adapters import save_adapter
 from engine.models.attention import MODEL_TYPES
 from engine.models.decoding import Decoding
@@ -107,6 +108,7 @@ def policy(model):
 def test_long_ragged_samples_are_the_same_alone_in_small_batches_and_on_the_plain_path(policy, monkeypatch):
     prompts = [prompt for prompt in ragged_prompts() for _ in range(3)]
     seeds, decoding = range(len(prompts)), Decoding(150)
+    monkeypatch.setattr(graphed_decoder, "FIRST_CAPACITY", 32)
     together = sample(policy, prompts, seeds, decoding)
     lengths = set(map(len, together))
     assert 150 in lengths and len(lengths) > 3  # rows end at different times, and the cache has to grow
@@ -114,6 +116,14 @@ def test_long_ragged_samples_are_the_same_alone_in_small_batches_and_on_the_plai
     assert together[7] == sample(policy, [prompts[7]], [7], decoding)[0]
     monkeypatch.setattr(sampler, "MAX_ROWS", 4)
     assert together == sample(policy, prompts, seeds, decoding)
+
+
+def test_threads_that_sample_at_once_get_what_each_would_alone(policy):
+    def draw(seed):
+        return sample(policy, ragged_prompts()[seed % 3 :], range(seed, seed + 6 - seed % 3), Decoding(20))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(draw, range(8))) == list(map(draw, range(8)))
 
 
 def test_samples_in_a_group_are_independent_draws_from_the_model(policy):

@@ -99,7 +99,7 @@ class SharedPrefixDecoder:
         for layers in (self.keys, self.values):
             for layer, stores in enumerate(layers):
                 kept = stores.sampled[:, rows, : self.length]
-                sampled = kept.new_empty(*kept.shape[:2], capacity, kept.shape[3])
+                sampled = kept.new_zeros(*kept.shape[:2], capacity, kept.shape[3])
                 sampled[:, :, : self.length] = kept
                 layers[layer] = stores._replace(sampled=sampled)
 
@@ -126,20 +126,27 @@ class SharedPrefixDecoder:
             product += bias
         return product.view(heads, seats, queries, stems.shape[3]).index_select(1, self.seats)
 
+    def _append(self, sampled: Tensor, newest: Tensor) -> Tensor:
+        """Returns the part of `sampled` to attend to."""
+        sampled[:, :, self.length] = newest
+        return sampled[:, :, : self.length + 1]
+
+    def _own_scores(self, queries: Tensor, own_keys: Tensor) -> Tensor:
+        return queries @ own_keys.mT
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        keys, values, length = self.keys[layer], self.values[layer], self.length + 1
-        keys.sampled[:, :, self.length] = key
-        values.sampled[:, :, self.length] = value
+        keys, values = self.keys[layer], self.values[layer]
+        own_keys, own_values = self._append(keys.sampled, key), self._append(values.sampled, value)
         scaled = query.to(self.dtype).contiguous() * scale
         rows = scaled.shape[1:3]
         scores = [
             (scaled.flatten(1, 2) @ keys.trunk.mT).unflatten(1, rows),
             self._per_prompt_product(scaled, keys.stems.mT, self.stem_bias),
-            scaled @ keys.sampled[:, :, :length].mT,
+            self._own_scores(scaled, own_keys),
         ]
         weights = torch.cat(scores, dim=3).softmax(dim=3)
         on_trunk, on_stem, on_sampled = weights.split([part.shape[3] for part in scores], dim=3)
-        output = on_sampled @ values.sampled[:, :, :length]
+        output = on_sampled @ own_values
         output += (on_trunk.flatten(1, 2) @ values.trunk).unflatten(1, rows)
         output += self._per_prompt_product(on_stem, values.stems)
         return output.to(query.dtype)

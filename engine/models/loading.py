@@ -1,5 +1,6 @@
 """Loading a base model from a folder or the Hub."""
 
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from engine.models.attention import IMPLEMENTATION, why_not_fast
@@ -11,6 +12,7 @@ from engine.models.policy import Policy
 def load_base(name: str, device: str = "auto", precision: str = "auto") -> Policy:
     """The frozen model, with dropout off and none of its checkpoint's sampling settings."""
     target = choose_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours seldom repeat
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     for key, value in config.to_dict().items():
         if key.endswith(("dropout", "pdrop")) and isinstance(value, float):

@@ -1,6 +1,7 @@
 """Sampling completions. Each row has its own seed, so its luck does not depend on the rest of the batch."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from random import Random
@@ -12,6 +13,7 @@ from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 from engine.errors import InputError
 from engine.models.decoder import SharedPrefixDecoder
 from engine.models.decoding import Decoding
+from engine.models.graphed_decoder import FEWEST_TOKENS, GraphedDecoder
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
 
@@ -36,11 +38,25 @@ def sample(
     draws = _Draws(policy, seeds, decoding, on_token)
     decode = partial(_decode_shared, cache=cache) if policy.fast else _decode_plain
     budget = CPU_BATCH_TOKENS if policy.device.type == "cpu" else GPU_BATCH_TOKENS
-    for rows in _batches(prompts, decoding.max_new_tokens, budget):
-        decode(policy, [prompts[row] for row in rows], rows, draws)
+    with _without_checkpointing(policy):
+        for rows in _batches(prompts, decoding.max_new_tokens, budget):
+            decode(policy, [prompts[row] for row in rows], rows, draws)
     if cache:
         cache.end_turn()
     return draws.completions
+
+
+@contextmanager
+def _without_checkpointing(policy: Policy) -> Iterator[None]:
+    """In training mode it turns transformers' cache off, and reads random state that no CUDA graph can record."""
+    if not (policy.model.training and policy.transformer.is_gradient_checkpointing):
+        yield
+        return
+    policy.model.eval()
+    try:
+        yield
+    finally:
+        policy.model.train()
 
 
 def why_no_room(policy: Policy, prompt_tokens: int, decoding: Decoding) -> str | None:
@@ -117,11 +133,18 @@ def choose(logits: Tensor, uniforms: list[list[float]], decoding: Decoding) -> T
 def _decode_shared(
     policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws, cache: PrefixCache | None
 ) -> None:
-    """Rows go through the model as one until their tokens differ."""
+    """Where shapes may change, rows go through the model as one until their tokens differ."""
     by_prompt: dict[tuple[int, ...], list[int]] = {}
     for prompt, row in zip(prompts, rows, strict=True):
         by_prompt.setdefault(tuple(prompt), []).append(row)
-    decoder, twins = SharedPrefixDecoder(policy.transformer, list(by_prompt), cache), list(by_prompt.values())
+    decoder: SharedPrefixDecoder
+    twins, most = list(by_prompt.values()), draws.decoding.max_new_tokens
+    if policy.device.type == "cuda" and most >= FEWEST_TOKENS:
+        row_prompts = [number for number, same in enumerate(twins) for _ in same]
+        decoder = GraphedDecoder(policy.transformer, list(by_prompt), cache, row_prompts, most)
+        twins = [[row] for same in twins for row in same]
+    else:
+        decoder = SharedPrefixDecoder(policy.transformer, list(by_prompt), cache)
     while True:
         draws.draw(decoder.logits(), twins)
         branches: dict[tuple[int, int], list[int]] = {}
@@ -154,7 +177,4 @@ def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int],
         pad_token_id=tokenizer.pad_token_id,
         disable_compile=True,
     )
-    was_training = policy.model.training
-    policy.model.eval()  # gradient checkpointing turns the cache off in training mode
     policy.model.generate(**batch.to(policy.device), generation_config=settings, logits_processor=[force_our_draw])
-    policy.model.train(was_training)

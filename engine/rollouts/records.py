@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Any
 
 from engine.envs.contract import prompt_text
@@ -34,7 +34,7 @@ def group_record(group: Group, gains: list[float], weights: Mapping[str, float])
         "prompt": prompt_text(group.rollouts[0].turns[0].prompt),
         "rollouts": [
             {
-                "replies": [_turn_record(turn, earlier) for earlier, turn in pairwise([None, *rollout.turns])],
+                "replies": list(map(_turn_record, rollout.turns, [None, *rollout.turns])),
                 "layers": rollout.layers,
                 "total": rollout.total(weights),
                 "advantage": gain,

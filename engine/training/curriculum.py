@@ -34,7 +34,8 @@ class Curriculum:
         self._cleanup, self._tasks = ExitStack(), {getattr(self.config.env, "difficulty", None): task}
         if self.config.has_curriculum:
             rewind_log(self.log, run.saved_step())
-        last = next(reversed([record for record, _ in read_records(self.log)]), {})
+        changes = [record for record, _ in read_records(self.log)]
+        last = changes[-1] if changes else {}
         self.number: int = last.get("stage", 0)  # from 1, and 0 before the first step
         self.difficulty: str | None = last.get("difficulty")
         self.raised_at: int | None = last.get("step") if last.get("raised") else None

@@ -77,7 +77,7 @@ class StageTrainer(Trainer):
         assert self.validator
         means = {f"eval_{name}": mean for name, mean in self.validator.validate(self.state.global_step).items()}
         self.log(means)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, means)
+        self.callback_handler.on_evaluate(self.args, self.state, self.control, means)
         return means
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:

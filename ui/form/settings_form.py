@@ -124,7 +124,7 @@ class SettingsForm:
         needs_setting_up = {} if config.rewards else {self.task_fold, self.layers_fold}
         return (
             updates
-            | self.stages.filled_with(values["stages"])
+            | self.stages.filled_with(settings_of(config)["stages"])
             | {fold: gr.update(open=True) for fold in needs_setting_up}
         )
 

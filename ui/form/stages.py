@@ -11,8 +11,8 @@ from engine.errors import ConfigError
 COLUMNS = list(Stage.model_fields)
 SPARE_ROWS = 3
 HELP = (
-    "A row is a stage, and a cell’s menu adds one. An empty cell keeps the run’s own setting, or the difficulty reached. "
-    "Write layer weights as format=1, success=0. If GRPO steps is not their sum, the stages are stretched to fit."
+    "A row is a stage, and a cell’s menu adds one. An empty cell keeps the run’s own setting, or the difficulty "
+    "reached. Write layer weights as format=1, success=0. If GRPO steps is not their sum, the stages are stretched."
 )
 
 

@@ -49,7 +49,7 @@ class Search(Episode):
         book = notebook.read(self.lab)
         scan = book.scans.get(book.channel)
         mass = book.fit[0] if book.fit else scan.mass if scan else sum(book.masses) // 2
-        suggested = {
+        suggested: dict[str, list[Any]] = {
             "mass": [mass],
             "luminosity": [100, 50, 150, 200],
             "confidence": [0.9, 0.5, 0.7, 0.99],

@@ -1,0 +1,100 @@
+"""The shared-prefix decoder on a GPU, where launching a step's kernels takes far longer than running them.
+
+A step is recorded once as a CUDA graph and then replayed, so no shape may change: finished rows go on
+computing unseen, and a row attends to its whole store with the unused part masked.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from engine.models.attention import run_backbone
+from engine.models.decoder import SharedPrefixDecoder
+from engine.models.prefix_cache import PrefixCache
+
+FEWEST_TOKENS = 8  # for recording to pay
+FIRST_CAPACITY = 256
+
+
+class _Recorder:
+    """Graphs share one pool of memory, or each would leave its own behind. They replay in turn, on one stream."""
+
+    lock, thread = threading.Lock(), threading.local()
+    newest: torch.cuda.CUDAGraph | None = None  # keeps the pool alive
+    stream: torch.cuda.Stream | None = None
+
+
+class GraphedDecoder(SharedPrefixDecoder):
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        prompts: Sequence[Sequence[int]],
+        cache: PrefixCache | None,
+        row_prompts: list[int],
+        max_new_tokens: int,
+    ) -> None:
+        """It begins with all its rows, each with its place among `prompts`, as none can fork later."""
+        super().__init__(model, prompts, cache)
+        super().keep_rows(row_prompts)
+        self.hidden, self.max_new_tokens = self.hidden[row_prompts], max_new_tokens
+        self.live = list(range(len(row_prompts)))
+        self.live_index = torch.tensor(self.live, device=model.device)
+        self.tokens = torch.zeros_like(self.live_index)
+        self.cursor = torch.zeros(1, dtype=torch.long, device=model.device)
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def logits(self) -> Tensor:
+        return self.model.get_output_embeddings()(self.hidden[self.live_index])
+
+    def keep_rows(self, rows: list[int]) -> None:
+        self.live, self.live_index = [self.live[row] for row in rows], self.live_index[rows]
+
+    def remember(self, sampled: dict[int, list[int]]) -> None:
+        super().remember({self.live[row]: tokens for row, tokens in sampled.items()})
+
+    def advance(self, tokens: Tensor) -> None:
+        self.tokens[self.live_index] = tokens
+        if self.length == self.keys[0].sampled.shape[2]:
+            capacity = min(self.max_new_tokens, max(FIRST_CAPACITY, 2 * self.length))
+            self._rebuild_sampled(slice(None), capacity)
+            self.unused = torch.full([capacity], -torch.inf, dtype=self.dtype, device=self.model.device)
+            self.unused[: self.length] = 0
+            self.graph = self._record()
+        assert self.graph
+        self.graph.replay()
+        self.length += 1
+
+    def _step(self) -> None:
+        self.unused.index_fill_(0, self.cursor, 0)
+        self.hidden.copy_(run_backbone(self.model, self.tokens, self.positions + self.cursor, self))
+        self.cursor += 1
+
+    def _record(self) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with _Recorder.lock:
+            stream = _Recorder.stream = _Recorder.stream or torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            # Not torch.cuda.graph, which collects garbage and empties the allocator's cache every time.
+            with torch.cuda.stream(stream):
+                if not getattr(_Recorder.thread, "is_warm", False):
+                    self._step()  # cuBLAS sets itself up for each thread and stream, which cannot be recorded
+                    self.cursor -= 1
+                    _Recorder.thread.is_warm = True
+                pool = _Recorder.newest.pool() if _Recorder.newest else None
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    self._step()
+                finally:
+                    graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
+            _Recorder.newest = graph
+        return graph
+
+    def _append(self, sampled: Tensor, newest: Tensor) -> Tensor:
+        return sampled.index_copy_(2, self.cursor, newest[:, :, None])
+
+    def _own_scores(self, queries: Tensor, own_keys: Tensor) -> Tensor:
+        return super()._own_scores(queries, own_keys) + self.unused
