@@ -10,7 +10,8 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-gpu: .venv/installed-dev
-	TEST_DEVICE=cuda $(BIN)/pytest tests/test_fast_path.py tests/test_trainer_against_trl.py tests/test_training.py tests/test_episodes.py
+	TEST_DEVICE=cuda $(BIN)/pytest tests/test_fast_path.py tests/test_trainer_against_trl.py tests/test_training.py tests/test_episodes.py \
+		tests/test_vision.py tests/test_training_variants.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """A run's settings. Imports no torch, so a bad one is refused before anything loads."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
@@ -10,7 +11,7 @@ from engine.envs.contract import EnvOptions, Layer
 from engine.envs.registry import ENVIRONMENTS
 from engine.errors import ConfigError
 from engine.rewards.registry import BUILT_IN, LayerOptions, split_key
-from engine.settings import Names, Settings, setting, suggest
+from engine.settings import Json, Names, Settings, setting, suggest
 
 DEFAULT_STEPS = 100
 MAX_STEPS = 10**7
@@ -20,6 +21,7 @@ Mode = Literal["auto", "decisions", "episodes"]
 Optimiser = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd", "muon"]
 MAX_WEIGHT = 1e6
 MAX_STAGES = 100
+SCHEDULE = re.compile(r"constant|(linear|cosine)( to -?\d{1,6}(\.\d+)?)?")
 
 
 class Sampling(Settings):
@@ -32,6 +34,26 @@ class Sampling(Settings):
     temperature: float = setting(1.0, "Temperature", "Higher explores more.", ge=0.01, le=10)
     top_p: float = setting(1.0, "Top-p", "Sample from this much of the probability; 1 is all.", gt=0, le=1)
     top_k: int = setting(0, "Top-k", "Sample from this many tokens; 0 is all.", ge=0)
+    by_task: Json[dict[str, dict[str, float]]] | None = setting(
+        None, "By task", 'In a mix of tasks, like {"policy": {"temperature": 0.5, "top_p": 0.9}}.', widget="long"
+    )
+
+    @field_validator("by_task")
+    @classmethod
+    def _tasks_settings_are_sound(cls, by_task: Any) -> Any:
+        allowed = [name for name in cls.model_fields if name not in ("num_generations", "by_task")]
+        for task, own in (by_task or {}).items():
+            for key, value in own.items():
+                if key not in allowed:
+                    raise ValueError(f"{task} cannot set {key}. {suggest(key, allowed)}")
+                try:
+                    cls.model_validate({key: value})
+                except ValidationError as error:
+                    raise ValueError(f"{task}’s {key} {error.errors()[0]['msg'].removeprefix('Input ')}") from None
+        return by_task
+
+    def for_task(self, name: str) -> "Sampling":
+        return Sampling.model_validate(self.model_dump(exclude={"by_task"}) | (self.by_task or {})[name])
 
 
 class WarmStart(Settings):
@@ -45,13 +67,16 @@ class WarmStart(Settings):
 
 class Train(Settings):
     max_steps: int | None = setting(
-        None, "GRPO steps", "A step samples a batch and updates once. Give this or epochs.", ge=1, le=MAX_STEPS
+        None, "GRPO steps", "A step samples a batch and trains on it. Give this or epochs.", ge=1, le=MAX_STEPS
     )
     epochs: float | None = setting(None, "Epochs", "Passes over the training problems.", gt=0, le=10**4)
     max_minutes: float | None = setting(
         None, "Time budget (minutes)", "The run, with its evaluation, is shortened to fit. Optional.", gt=0, le=10**6
     )
-    prompts_per_step: int = setting(2, "Prompts a step", "Groups in each update.", ge=1, le=4096)
+    prompts_per_step: int = setting(2, "Prompts a step", "Groups that a step samples.", ge=1, le=4096)
+    prompts_per_update: int | None = setting(
+        None, "Prompts an update", "Splits a step’s groups into several updates. Empty makes one.", ge=1
+    )
     mode: Mode = setting(
         "auto", "Train on", "Single decisions from replayed states, or episodes. Auto is the task’s own way."
     )
@@ -73,6 +98,11 @@ class Train(Settings):
         True, "Bias-corrected KL", "TRL's unbiased KL gradient. Off gives the plain k3 estimator."
     )
     entropy_coef: float = setting(0.0, "Entropy bonus", "Keeps samples varied, so that groups have signal.", ge=0)
+    epsilon: float = setting(0.2, "Clip range", "How far a step’s later updates may move a token’s odds.", gt=0, lt=1)
+    epsilon_high: float | None = setting(None, "Upper clip range", "Empty is the same as the lower.", gt=0)
+    reward_schedules: Json[dict[str, str]] | None = setting(
+        None, "Weight schedules", 'By layer, like {"diversity": "cosine"} to fall to 0, or "linear to 0.2".'
+    )
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"] = setting(
         "dapo", "Loss variant", "As in TRL. dapo weighs tokens equally, grpo completions."
     )
@@ -91,6 +121,21 @@ class Train(Settings):
         50, "Validate every", "Steps between held-out checks, which find the best; 0 is off.", ge=0
     )
     report_to: Names = setting([], "Also report to", f"Any of {', '.join(TRACKERS)}, with commas between.")
+
+    @field_validator("prompts_per_update")
+    @classmethod
+    def _divides_the_step(cls, prompts: int | None, info: ValidationInfo) -> int | None:
+        if prompts and info.data.get("prompts_per_step", prompts) % prompts:
+            raise ValueError(f"must divide prompts_per_step, which is {info.data['prompts_per_step']}")
+        return prompts
+
+    @field_validator("reward_schedules")
+    @classmethod
+    def _known_shapes(cls, schedules: dict[str, str] | None) -> dict[str, str] | None:
+        for name, text in (schedules or {}).items():
+            if not SCHEDULE.fullmatch(text):
+                raise ValueError(f"{name}: write constant, linear or cosine, and any end weight like: linear to 0.2")
+        return schedules
 
     @field_validator("report_to")
     @classmethod
@@ -115,12 +160,24 @@ class Train(Settings):
             raise ValueError("give either epochs or max_steps, not both")
         return epochs
 
+    def scheduled(self, weights: Mapping[str, float], progress: float) -> dict[str, float]:
+        """The weights once this share of the run is done."""
+        shares_left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        scheduled = dict(weights)
+        for name, text in (self.reward_schedules or {}).items():
+            shape, _, end = text.partition(" to ")
+            scheduled[name] = float(end or 0) + (weights[name] - float(end or 0)) * shares_left[shape]
+        return scheduled
+
     def steps(self, train_size: int) -> int:
         """At most: a time budget may end the run sooner."""
         return self.max_steps or math.ceil((self.epochs or 0) * train_size / self.prompts_per_step) or MAX_STEPS
 
 
 class Lora(Settings):
+    all_weights: bool = setting(
+        False, "Train all weights instead", "Needs about 22 bytes a weight, and a rate near 1e-6."
+    )
     rank: int = setting(8, "LoRA rank", "The adapter's size. A starting adapter keeps its own.", ge=1, le=1024)
     alpha: float = setting(16.0, "LoRA alpha", "The adapter's effect is scaled by alpha / rank.", gt=0)
 

@@ -124,7 +124,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
 def _with_absolute_folders(values: Mapping[str, Any], base: Path, keys: Sequence[str] = PATH_KEYS) -> dict[str, Any]:
     def resolve(source: str) -> str:
         path = base / os.path.expanduser(source)  # noqa: PTH111 (Path's raises for an unknown user)
-        is_local = source.startswith((".", "~")) or source.lower().endswith((".py", *SUFFIXES))
+        is_local = source.startswith((".", "~")) or source.lower().endswith((".py", ".pgn", ".fen", ".epd", *SUFFIXES))
         # Anything else is a Hub id. Not resolved through links: a file in the Hub's cache would lose its suffix.
         return os.path.abspath(path) if is_local or os.path.exists(path) else source  # noqa: PTH100, PTH110
 

@@ -34,4 +34,4 @@ def preview(config: RunConfig) -> Iterator[Preview]:
         task.prepare(quick=True)
         with closing(env.replay(env.problem("train", 0))) as episode:
             ids = task.encoder.encode_prompt(episode.observe())
-        yield Preview(**found, notes=task.notes, prompt=task.encoder.tokenizer.decode(ids), prompt_tokens=len(ids))
+        yield Preview(**found, notes=task.notes, prompt=task.encoder.decode_prompt(ids), prompt_tokens=len(ids))

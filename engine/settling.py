@@ -33,7 +33,11 @@ def settle(config: RunConfig) -> RunConfig:
 
 def check_gaps(config: RunConfig, env: Environment) -> None:
     """Refuse a warm start with nothing to imitate, and a layer with nothing to compare."""
-    gaps = env.gaps()
+    gaps, tasks = env.gaps(), env.task_names()
+    for name in config.sampling.by_task or {}:
+        if tasks is not None and name not in tasks:
+            hint = suggest(name, tasks) if tasks else "It is not a mix of tasks."
+            raise ConfigError({"sampling.by_task": f"the environment has no task {name!r}. {hint}"})
     if config.warm_start.steps and "demonstrations" in gaps:
         raise ConfigError({"warm_start.steps": f"needs demonstrations. {gaps['demonstrations']}, or set this to 0."})
     for key in config.rewards:
@@ -46,6 +50,8 @@ def check_layers(config: RunConfig) -> None:
         raise ConfigError({"rewards": "no layer has a weight, so there is nothing to learn from. Choose one."})
     if (success := config.eval.success_layer) and success not in config.weights:
         raise ConfigError({"eval.success_layer": f"there is no such layer. {suggest(success, config.weights)}"})
+    for name in (config.train.reward_schedules or {}).keys() - config.weights.keys():
+        raise ConfigError({"train.reward_schedules": f"there is no layer {name!r}. {suggest(name, config.weights)}"})
     for key in config.rewards:
         file, name = split_key(key)
         if file:

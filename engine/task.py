@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from engine.config import RunConfig, Stage
-from engine.envs.contract import Problem, Prompt, Reply, ToolChat
+from engine.envs.contract import Problem, Prompt, Reply, ToolChat, images_of
 from engine.envs.registry import make_environment
 from engine.rewards.scorer import Scorer
 
@@ -62,6 +62,9 @@ class Task:
     def as_the_model_would_have_it(self, reply: Reply, prompt: Prompt) -> tuple[Reply, list[int]]:
         """A reply that no model wrote, with any tag that the template opens, and its tokens if a layer reads them."""
         ids = self.encoder.encode_reply(reply.text) if self.scorer.needs_tokens else []
+        free = self.env.tokens_that_matter
+        if free and reply.token_count is None and len(reply.text.encode(errors="replace")) >= free:
+            reply = Reply(reply.text, len(self.encoder.encode_reply(reply.text)), reply.finished)
         first_tag = re.search(r"<(/?)\w+>", reply.text)
         if first_tag and first_tag[1] and self.scorer.sandboxes:
             opening = self.encoder.opening(self.encoder.encode_prompt(prompt))
@@ -73,7 +76,7 @@ class Task:
             limit = min(limit, context - self.config.sampling.max_completion_length)
         # A token is at least a byte, so most prompts are known to fit without being encoded.
         size = len(json.dumps(prompt, ensure_ascii=False, default=str).encode(errors="replace"))
-        if not isinstance(prompt, ToolChat) and self._template_tokens + size <= limit:
+        if not (isinstance(prompt, ToolChat) or images_of(prompt)) and self._template_tokens + size <= limit:
             return True
         return len(self.encoder.encode_prompt(prompt)) <= limit
 

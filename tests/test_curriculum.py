@@ -60,7 +60,7 @@ def levels_of(run):
 
 def test_each_stage_has_its_own_settings_and_difficulty_rises_on_validation(staged, store, monkeypatch):
     real, temperatures = trainer.completion_logprobs, set()
-    monkeypatch.setattr(trainer, "completion_logprobs", lambda *given: temperatures.add(given[3]) or real(*given))
+    monkeypatch.setattr(trainer, "completion_logprobs", lambda *given: temperatures.update(given[3]) or real(*given))
     run = train_here(store, staged)
     lines = run.metrics()
     assert levels_of(run) == list("11222222") and [line["stage"] for line in lines] == [1] * 4 + [2] * 4

@@ -87,7 +87,7 @@ def _print_ending(run: Run, status: Status) -> None:
         print(*status.notes, *(f"- {finding}" for finding in findings_of(run)), sep="\n", file=sys.stderr)
         if evaluation := stored_evaluation(run):
             print_evaluation(evaluation)
-        print(f"Adapter: {run.final_adapter}")
+        print(f"{run.final_adapter.name.capitalize()}: {run.final_adapter}")
 
 
 def rename(run_id: str, name: str) -> None:

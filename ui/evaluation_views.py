@@ -65,7 +65,7 @@ def _change(rows: Rows, problem: int, gain: float, names: tuple[str, str], is_op
     )
     content = join(
         tag("summary", f"Problem {problem + 1}: {gain:+.3f}"),
-        prompt_box(case.prompt),
+        prompt_box(case.prompt, case.images),
         tag("p", "Answer: ", tag("span", case.answer, css="reply"), css="muted") if case.answer else "",
         tag("div", *sides, css="sides"),
     )

@@ -58,6 +58,13 @@ def score_cell(score: float | None) -> str:
     return "–" if score is None else f"{score:z.2f}"
 
 
-def prompt_box(text: str) -> Html:
+def thumbnails(urls: Sequence[str]) -> Html:
+    images = (
+        Html(f'<img alt="The prompt’s image" src="{escape(url)}">') for url in urls if url.startswith("data:image/")
+    )
+    return tag("div", *images, css="thumbnails") if urls else Html("")
+
+
+def prompt_box(text: str, images: Sequence[str] = ()) -> Html:
     """Scrolled to its end, where prompts differ."""
-    return tag("div", tag("div", text), css="prompt")
+    return join(thumbnails(images), tag("div", tag("div", text), css="prompt"))

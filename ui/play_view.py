@@ -1,5 +1,6 @@
 """One side of Play: what has happened so far, and how it is shown."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -14,6 +15,7 @@ class Side:
     weights: dict[str, float]
     scene: Scene | None = None
     last_prompt: str = ""  # stays in view once the episode is over
+    last_images: Sequence[str] = ()
     turns: list[tuple[Reply, Outcome]] = field(default_factory=list)
 
     @property
@@ -25,6 +27,7 @@ class Side:
 
     def enter(self, scene: Scene) -> None:
         self.scene, self.last_prompt = scene, scene.prompt or self.last_prompt
+        self.last_images = self.last_images if scene.prompt is None else scene.images
         if scene.turn:
             self.turns.append(scene.turn)
 
@@ -52,7 +55,7 @@ class Side:
             tag("p", policy_label(self.label), css="muted"),
             tag("h3", f"{'Final return' if over else 'Return'} {returns[-1]:.2f} after {steps}"),
             tag("div", Html(self.scene.revealed_picture if reveal else self.scene.picture), css="picture"),
-            prompt_box(self.last_prompt),
+            prompt_box(self.last_prompt, self.last_images),
             tag("div", table(header, rows[::-1]), css="turns") if rows else "",
             css="card",
         )

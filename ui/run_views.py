@@ -99,4 +99,4 @@ def group_view(group: dict[str, Any], layers: list[str]) -> Html:
         for rollout, *others in alike.values()
     ]
     header = ["Completion", "Adv.", "Total", *layer_labels(layers)]
-    return tag("div", prompt_box(group["prompt"]), table(header, rows), css="card")
+    return tag("div", prompt_box(group["prompt"], group.get("images", ())), table(header, rows), css="card")

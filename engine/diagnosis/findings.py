@@ -103,7 +103,8 @@ def _skipped_steps(config: RunConfig, log: Columns, steps: int) -> Finding | Non
 def _overfitting(run: Run, log: Columns) -> Finding | None:
     checks = read_columns(run.validation_log)
     train = run.config.train
-    if checks.rows < 2 or run.config.has_curriculum or train.horizon or train.discount < 1:  # the two measures differ
+    measures_differ = run.config.has_curriculum or train.reward_schedules or train.horizon or train.discount < 1
+    if checks.rows < 2 or measures_differ:
         return None
     step, mean, low, high = (float(checks.values(name)[-1]) for name in ("step", "gain", "gain_low", "gain_high"))
     rewards = log.values("reward")[: int(step)]

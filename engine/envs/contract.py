@@ -9,13 +9,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from engine.errors import InputError
+from engine.images import Image
 from engine.settings import Json, Settings, setting
 
-# A chat message as transformers takes it: `content` is text, or a list of text and image parts.
+# A chat message as transformers takes it: `content` is text, or a list of parts:
+# {"type": "text", "text": …} and {"type": "image", "image": Image}.
 Message = dict[str, Any]
 
 
@@ -95,10 +98,15 @@ class EnvOptions(Settings):
         None, "Chat template arguments", "A JSON object of further ones.", widget="long", advanced=True
     )
 
+    image_options: Json[dict[str, Any]] | None = setting(
+        None, "Image options", 'For the model’s image processor, like {"do_image_splitting": false}.', advanced=True
+    )
+
     @property
     def template_arguments(self) -> dict[str, Any]:
         thinking = {} if self.thinking == "auto" else {"enable_thinking": self.thinking == "on"}
-        return (self.chat_template_kwargs or {}) | thinking | ({"tools": self.tools} if self.tools else {})
+        others = {"tools": self.tools, "image_options": self.image_options}
+        return (self.chat_template_kwargs or {}) | thinking | {name: value for name, value in others.items() if value}
 
 
 class Episode(ABC):
@@ -106,6 +114,7 @@ class Episode(ABC):
     answer: str | None = None
     columns: Mapping[str, Any] | None = None
     prompt_was_text = False
+    task: str | None = None  # in a mix of tasks, each of which has its own sampling settings and curves
 
     @property
     @abstractmethod
@@ -141,6 +150,8 @@ class Environment(ABC):
     whole_episodes = False  # what `train.mode` auto means: episodes, or single decisions
     usual_turns = 1  # in an episode, for planning memory
     difficulties: ClassVar[Sequence[str]] = ()  # values of its `difficulty` option, easiest first
+    tokens_that_matter: int | None = None  # a longer reply must come with its token count, even if no model wrote it
+    versus: ClassVar[Mapping[str, Any]] = {}  # options that make it a game in which two players take turns
     max_live: int | None = None  # episodes that can be open at once
     may_ignore_seeds = False
     repeatable = True  # False if it does ignore them, which makes comparisons unpaired
@@ -209,6 +220,14 @@ class Environment(ABC):
         """The environment's own measures of a policy, shown beside the return."""
         return {}
 
+    def curves(self, outcomes: Sequence[Outcome]) -> Mapping[str, float]:
+        """Measures of a training step to chart, each by `chart's title/curve's name`."""
+        return {}
+
+    def task_names(self) -> Sequence[str] | None:
+        """In its mix of tasks; None if that is not known yet."""
+        return None
+
     # For environments that come from files or servers:
 
     @classmethod
@@ -220,6 +239,11 @@ class Environment(ABC):
     def standing_layers(cls) -> Mapping[str, Layer]:
         """Those that it has before any option is set, which the form lists from the start."""
         return cls.declared_layers(cls.Options.model_construct(name="")) or {}
+
+    @classmethod
+    def side_files(cls, options: Any) -> Sequence[Path]:
+        """Files that its data names, in the data's own folder. A run copies them with it."""
+        return ()
 
     def settled_options(self) -> Any:
         """The options after a quick check of what they point at, with guesses filled in."""
@@ -271,4 +295,17 @@ def prompt_text(prompt: Prompt) -> str:
 def _content_text(content: Any) -> str:
     if not isinstance(content, list):
         return str(content)
-    return "".join(part.get("text", f"[{part['type']}]") for part in content)
+    return "".join(part.get("text") or (f"\n{part['image']}\n" if part.get("image") else "") for part in content).strip(
+        "\n"
+    )
+
+
+def images_of(prompt: Prompt) -> list[Image]:
+    contents = (message["content"] for message in messages_of(prompt))
+    return [
+        part["image"]
+        for content in contents
+        if isinstance(content, list)
+        for part in content
+        if isinstance(part.get("image"), Image)
+    ]

@@ -30,5 +30,8 @@ class Simulator(Environment):
             episode.step(history[-1])
         return Problem(seed, tuple(history[: rng.randrange(len(history))]))
 
+    def task_names(self) -> list[str]:
+        return []
+
     def demonstration(self, episode: Any) -> str:
         return self.scripted_policies()["heuristic"](episode, seeded(0))

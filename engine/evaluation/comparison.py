@@ -26,6 +26,12 @@ class Model(NamedTuple):
     choice: ModelChoice
     run: Run | None  # None for an adapter from elsewhere, which may change under its name
 
+    @property
+    def trained_weights(self) -> str | None:
+        """Their folder, unless this is a base model."""
+        is_own_model = self.run and self.choice.model != self.run.config.model
+        return self.choice.model if is_own_model else self.choice.adapter
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -121,10 +127,9 @@ def with_changes(run: Run, overrides: Sequence[str]) -> RunConfig:
 
 def weights_key(model: Model) -> list[str | None]:
     """The same wherever the store is moved to."""
-    adapter = model.choice.adapter
-    if adapter and model.run:
-        adapter = Path(adapter).relative_to(model.run.folder.parent).as_posix()
-    return [model.choice.model, adapter]
+    if model.run and model.trained_weights:
+        return [model.run.config.model, Path(model.trained_weights).relative_to(model.run.folder.parent).as_posix()]
+    return [model.choice.model, model.choice.adapter]
 
 
 def digest(parts: Any) -> str:

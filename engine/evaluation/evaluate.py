@@ -111,7 +111,7 @@ class _Evaluator:
     def _trained_on(self, task: Task, config: RunConfig) -> set[str]:
         """A run that split its data another way may have trained on rows that are held out here."""
         identities: set[str] = set()
-        runs = {model.run for model in self.comparison.models.values() if model.run and model.choice.adapter}
+        runs = {model.run for model in self.comparison.models.values() if model.run and model.trained_weights}
         for run in runs:
             if run.config.env != config.env and run.config.env.name == config.env.name and _has_identities(task):
                 with closing(Task(run.config)) as own:

@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import count, islice
 
 from engine.config import Eval
-from engine.envs.contract import Problem, Reply, prompt_text
+from engine.envs.contract import Problem, Reply, images_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.trials import Attempt, Case, Trial
 from engine.rollouts.collector import Actor, Group, Rollout, collect
@@ -105,4 +105,7 @@ class HeldOut:
         with closing(self.env.replay(problem)) as episode:
             cells = (episode.columns or {}).items()
             columns = {name: "" if value is None else str(value)[:CELL_CHARACTERS] for name, value in cells}
-            return Case(prompt=prompt_text(episode.observe()), answer=episode.answer, columns=columns)
+            columns |= {"task": episode.task} if episode.task else {}
+            prompt = episode.observe()
+            images = [image.thumbnail() for image in images_of(prompt)]
+            return Case(prompt=prompt_text(prompt), answer=episode.answer, columns=columns, images=images)

@@ -15,6 +15,7 @@ class Case(BaseModel):
     prompt: str
     answer: str | None
     columns: dict[str, str]
+    images: list[str] = []  # thumbnails, as data URLs
 
 
 class Attempt(BaseModel):

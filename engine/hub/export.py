@@ -12,19 +12,23 @@ from engine.runs.choices import step_named
 from engine.runs.curves import charts_of
 from engine.runs.run import Run
 
+WEIGHTS = ("adapter_*", "model*.safetensors*", "config.json", "generation_config.json")
 # Where a library notes the folder that it loaded from.
 PATH_KEYS = ("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
 
 
 def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained") -> None:
-    """A checkpoint's adapter, with the tokenizer, config, curves, metrics and card."""
+    """A checkpoint's weights, with the tokenizer, config, curves, metrics and card."""
     step = step_named(run, name)
     checkpoint, config = run.checkpoints()[step], without_local_paths(run.config)
 
-    shutil.copytree(run.start_adapter, folder, dirs_exist_ok=True)  # for its tokenizer
-    for file in checkpoint.glob("adapter_*"):
+    shutil.copytree(
+        run.start_adapter, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*WEIGHTS)
+    )  # its tokenizer
+    for file in (file for pattern in WEIGHTS for file in checkpoint.glob(pattern)):
         shutil.copy(file, folder)
-    _edit_json(folder / "adapter_config.json", {"base_model_name_or_path": config.model})
+    if not config.lora.all_weights:
+        _edit_json(folder / "adapter_config.json", {"base_model_name_or_path": config.model})
     _edit_json(folder / "tokenizer_config.json", {})
 
     shutil.copy(run.metrics_log(), folder)
@@ -36,6 +40,7 @@ def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained") -> N
         (run.steps_done("warm_start"), step),
         stored_evaluation(run, name),
         base_is_on_hub=not Path(run.config.model).is_absolute(),
+        sees=any(folder.glob("*processor_config.json")),
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from engine.config import Eval, RunConfig
-from engine.envs.contract import Episode, Problem, Reply, messages_of, prompt_text
+from engine.envs.contract import Episode, Problem, Reply, images_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut
 from engine.inference.messages import (
@@ -48,9 +48,7 @@ def handle(request: Request, training: bool, send: Send) -> None:
                 send(_players(task))
         case SamplePromptRequest(config, number):
             with _shared_task(config) as task, closing(task.env.replay(_held_out(task, number))) as episode:
-                messages = messages_of(episode.observe())
-                system = [each for each in messages if each["role"] == "system"]
-                send((prompt_text(system), prompt_text([each for each in messages if each not in system])))
+                send(episode.observe())
         case PreviewRequest(config):
             for stage in preview(config):
                 send(stage)
@@ -73,7 +71,7 @@ def _shared_task(config: RunConfig) -> Iterator[Task]:
         yield task
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=3)
 def _prepared(config: str) -> tuple[Task, threading.Lock]:
     return Task(RunConfig.model_validate_json(config)).prepare(), threading.Lock()
 
@@ -91,7 +89,7 @@ def _chat(request: ChatRequest, training: bool, send: Send) -> None:
     from engine.models.sampler import sample
 
     policy = policy_for(request.choice, training)
-    prompt = policy.encoder.encode_prompt(request.messages)
+    prompt = policy.encoder.encode_prompt(request.prompt)
     opening = policy.encoder.opening(prompt)
     sample(
         policy,
@@ -112,10 +110,13 @@ def _play(task: Task, request: PlayRequest, training: bool, send: Send) -> None:
         raise InputError("This environment ignores seeds, so it cannot be stepped. Restart, then play to the end.")
 
     def watch(episode: Episode, turn: Turn | None) -> None:
-        prompt = None if episode.done else prompt_text(episode.observe())
+        seen = None if episode.done else episode.observe()
+        prompt, images = (
+            (None, []) if seen is None else (prompt_text(seen), [each.thumbnail() for each in images_of(seen)])
+        )
         played = turn and (turn.response.reply, turn.outcome)
         moves = () if episode.done else episode.moves()
-        send(Scene(played, prompt, episode.picture(reveal=False), episode.picture(reveal=True), moves))
+        send(Scene(played, prompt, episode.picture(reveal=False), episode.picture(reveal=True), moves, images))
 
     seed = _held_out(task, request.episode).seed
     steps = 0 if request.player is None else request.steps

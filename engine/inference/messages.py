@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from engine.config import RunConfig
-from engine.envs.contract import Message, Move, Outcome, Reply
+from engine.envs.contract import Move, Outcome, Prompt, Reply
 from engine.evaluation.comparison import Comparison
 from engine.models.decoding import Decoding
 from engine.runs.choices import ModelChoice
@@ -18,7 +18,7 @@ class ChatRequest(NamedTuple):
     """Streams the Reply so far."""
 
     choice: ModelChoice
-    messages: list[Message]
+    prompt: Prompt
     decoding: Decoding
     seed: int
 
@@ -35,7 +35,7 @@ class PlayRequest(NamedTuple):
 
 
 class SamplePromptRequest(NamedTuple):
-    """Streams one held-out prompt, as its system text and the rest."""
+    """Streams one held-out Prompt."""
 
     config: RunConfig
     number: int
@@ -74,6 +74,7 @@ class Scene(NamedTuple):
     picture: str
     revealed_picture: str
     moves: Sequence[Move] = ()
+    images: Sequence[str] = ()  # the prompt's, as data URLs
 
 
 Request = (

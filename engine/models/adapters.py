@@ -4,6 +4,7 @@ Each adapter gets its own copy of the model's modules over the same weight tenso
 toggled or merged, so the base cannot change and any number of policies can run at once.
 """
 
+import re
 from copy import deepcopy
 from dataclasses import replace
 from itertools import chain
@@ -27,6 +28,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.config import Lora
 from engine.errors import InputError
+from engine.models.attention import language_model
 from engine.models.policy import Policy
 from engine.models.same_model import is_same_model
 
@@ -40,7 +42,7 @@ def with_new_adapter(base: Policy, settings: Lora, seed: int) -> Policy:
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
-        target_modules="all-linear",
+        target_modules=rf"{re.escape(_language_part(base))}\..*_proj" if base.vision else "all-linear",
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.model.modules()),
     )
     return _adapted(base, config)
@@ -64,6 +66,8 @@ def with_adapter(base: Policy, source: str | Path, trainable: bool = False, chec
         raise InputError(
             f"adapter: {source}, made for {made_for}, does not fit {base.model.name_or_path}: {error}"
         ) from None
+    if base.vision and any(_language_part(base) not in name and "lm_head" not in name for name in weights):
+        raise InputError(f"adapter: {source} cannot be used, as it changes the vision tower, which stays frozen.")
     if check_base and made_for and not is_same_model(made_for, base.model.name_or_path):
         raise InputError(
             f"adapter: {source} was made for {made_for}, not {base.model.name_or_path}. Use that model or, if they "
@@ -77,6 +81,11 @@ def save_adapter(model: PeftModel, folder: Path) -> None:
     # Only the trained adapter: with TRL's reference copy beside it, a resume would load that instead.
     model.save_pretrained(str(folder), selected_adapters=[ADAPTER], save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
+
+
+def _language_part(base: Policy) -> str:
+    inner = language_model(base.model)
+    return next(name for name, module in base.model.named_modules() if module is inner)
 
 
 def _why_unusable(config: PeftConfig) -> str | None:

@@ -9,6 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 IMPLEMENTATION = "shared_prefix"
 # Plain causal attention and a plain output head. A test compares each with the libraries' own path.
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "gpt2", "mistral", "smollm3", "olmo2")
+TEXT_TYPES_OF_VISION_MODELS = ("qwen3_vl_text", "qwen2_5_vl_text")
 
 _sdpa = AttentionInterface()["sdpa"]
 
@@ -24,7 +25,7 @@ class Layout(Protocol):
 
 
 def why_not_fast(config: PreTrainedConfig) -> str | None:
-    if config.model_type not in MODEL_TYPES:
+    if config.model_type not in MODEL_TYPES + TEXT_TYPES_OF_VISION_MODELS:
         return f"the {config.model_type} architecture is not among those checked against the plain path"
     layer_types = getattr(config, "layer_types", None)
     if set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None):
@@ -34,11 +35,20 @@ def why_not_fast(config: PreTrainedConfig) -> str | None:
     return None
 
 
-def run_backbone(model: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+def language_model(model: PreTrainedModel) -> torch.nn.Module:
+    """Without the output head, and without any vision tower."""
+    inner = model.base_model
+    return getattr(inner, "text_model", None) or getattr(inner, "language_model", inner)
+
+
+def text_inputs(tokens: Tensor, positions: Tensor) -> dict[str, Any]:
+    return {"input_ids": tokens[None], "position_ids": positions[None]}
+
+
+def run_backbone(model: PreTrainedModel, inputs: dict[str, Any], layout: Layout) -> Tensor:
     """Final hidden states [tokens, hidden] of packed tokens."""
-    return model.base_model(
-        input_ids=tokens[None],
-        position_ids=positions[None],
+    return language_model(model)(
+        **inputs,
         attention_mask=torch.empty(1, 1, 0, 0),  # given a 4-D mask, transformers builds none of its own
         use_cache=False,
         packed_layout=layout,
@@ -50,12 +60,12 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    attention_mask: Tensor | None,
     packed_layout: Layout | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     if packed_layout is None:
-        return _sdpa(module, query, key, value, mask, **kwargs)
+        return _sdpa(module, query, key, value, attention_mask, **kwargs)
     _, heads, tokens, dim = query.shape
     grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
     output = packed_layout.attend(module.layer_idx, grouped, key[0], value[0], kwargs["scaling"])

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from engine.models.attention import run_backbone
+from engine.models.attention import run_backbone, text_inputs
+from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import build_tree, shared_length
 from engine.models.tree_attention import tree_forward
+from engine.models.vision import positions_of
 
 GROWTH = 64  # sampled tokens that are allocated at a time
 
@@ -30,12 +31,12 @@ class _Stores(NamedTuple):
 
 
 class SharedPrefixDecoder:
-    def __init__(self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], cache: PrefixCache | None) -> None:
+    def __init__(self, policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache | None) -> None:
         """It begins with a row for each prompt."""
-        self.model, self.prompts, self.cache = model, prompts, cache
-        device = model.device
+        self.model, self.prompts, self.cache = policy.transformer, prompts, cache
+        device = policy.device
         # bf16 products with a handful of queries are several times slower than fp32 on a CPU.
-        self.dtype = torch.float32 if device.type == "cpu" else model.dtype
+        self.dtype = torch.float32 if device.type == "cpu" else self.model.dtype
 
         tree = build_tree(prompts)
         trunk = min(shared_length(tree.paths[0], path) for path in tree.paths)
@@ -55,12 +56,13 @@ class SharedPrefixDecoder:
                 nothing_yet = tensor.new_empty(tensor.shape[0], len(prompts), 0, tensor.shape[2])
                 layers.append(_Stores(tensor[:, :trunk].clone(), tensor[:, stems], nothing_yet))
 
-        known, last_nodes = cache.known(tree, prompts) if cache else None, [path[-1] for path in tree.paths]
-        hidden = tree_forward(model, tree, keep, known)
+        known, last_nodes = cache.known(tree) if cache else None, [path[-1] for path in tree.paths]
+        hidden = tree_forward(policy, tree, keep, known)
         self.hidden = hidden[np.searchsorted(known.others(tree), last_nodes) if known else np.array(last_nodes)]
         first_place = cache.store(torch.stack(for_cache)) if cache else None
         self.prompt_places = None if first_place is None else [first_place + path for path in tree.paths]
-        self.positions = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        following = [int(positions_of(prompt).max()) + 1 if policy.vision else len(prompt) for prompt in prompts]
+        self.positions = torch.tensor(following, device=device)
         self.stem_bias = torch.where(stems >= 0, 0.0, -torch.inf).to(self.dtype)[:, None]
         self.length = 0
         self._seat_rows(list(range(len(prompts))))
@@ -71,7 +73,7 @@ class SharedPrefixDecoder:
     def advance(self, tokens: Tensor) -> None:
         if self.length == self.keys[0].sampled.shape[2]:
             self._rebuild_sampled(slice(None), self.length + max(GROWTH, self.length // 2))
-        self.hidden = run_backbone(self.model, tokens, self.positions + self.length, self)
+        self.hidden = run_backbone(self.model, text_inputs(tokens, self.positions + self.length), self)
         self.length += 1
 
     def remember(self, sampled: dict[int, list[int]]) -> None:

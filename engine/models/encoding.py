@@ -6,17 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
-from engine.envs.contract import Message, Prompt, Reply, ToolChat, messages_of, prompt_text
+from engine.envs.contract import Message, Prompt, Reply, ToolChat, images_of, messages_of, prompt_text
 from engine.errors import InputError
+from engine.models.image_tokens import ImageEncoder
 from engine.models.transcript import split_at_replies
 
 MARK = "ENDOFREPLY"
 PARTS_KEPT = 2048
+VISION_TYPES = ("idefics3", "smolvlm", "qwen3_vl", "qwen2_5_vl")
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Encoder:
     stop_ids: frozenset[int]
     context_length: int | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    images: ImageEncoder | None = None  # for a model that can see
 
     def with_template(self, arguments: Mapping[str, Any]) -> "Encoder":
         return replace(self, template_arguments=arguments)
@@ -65,17 +70,35 @@ class Encoder:
         if isinstance(following, str):
             return self._ids(following)
         exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}, *following]
-        return self._ids(self._render(exchange).partition(MARK)[2])
+        return self._with_images(self._ids(self._render(exchange).partition(MARK)[2]), following)
 
     def _encode_whole(self, prompt: Prompt) -> list[int]:
         ids = self._ids(prompt if isinstance(prompt, str) else self._render(prompt))
         if self._adds_bos and ids[:1] != [self.tokenizer.bos_token_id]:
             ids.insert(0, self.tokenizer.bos_token_id)
-        return ids
+        return self._with_images(ids, prompt)
+
+    def _with_images(self, ids: list[int], prompt: Prompt) -> list[int]:
+        if not (images := images_of(prompt)):
+            return ids
+        if self.images is None:
+            raise InputError(
+                f"A prompt has an image, which needs a model of one of these types: {', '.join(VISION_TYPES)}."
+            )
+        return self.images.expand(ids, images, self.template_arguments.get("image_options", {}))
+
+    def decode_prompt(self, ids: Sequence[int]) -> str:
+        runs = ((is_image, list(run)) for is_image, run in groupby(ids, lambda token: token < 0))
+        return "".join(
+            f"[{len(run)} image tokens]" if is_image else self.tokenizer.decode(run) for is_image, run in runs
+        )
+
+    def save(self, folder: Path) -> None:
+        (self.images.processor if self.images else self.tokenizer).save_pretrained(folder)
 
     def opening(self, prompt_ids: Sequence[int]) -> str:
         """The tag that the chat template opened on the model's behalf, such as <think>. It belongs to the reply."""
-        ending = re.search(r"<\w+>\s*\Z", self.tokenizer.decode(prompt_ids[-12:]))
+        ending = re.search(r"<\w+>\s*\Z", self.decode_prompt(prompt_ids[-12:]))
         return ending[0] if ending and re.search("think|reason|thought", ending[0]) else ""
 
     def encode_reply(self, text: str, prompt_ids: Sequence[int] = ()) -> list[int]:
@@ -100,6 +123,7 @@ class Encoder:
 
     def _render(self, prompt: Prompt) -> str:
         arguments = {**self.template_arguments, **({"tools": prompt.tools} if isinstance(prompt, ToolChat) else {})}
+        arguments.pop("image_options", None)
         messages, template = messages_of(prompt), self.tokenizer.chat_template
         if arguments.get("tools") and "tools" not in str(template):
             # Many templates would drop them without a word.
@@ -110,6 +134,8 @@ class Encoder:
             messages = [{"role": "system", "content": content}, *messages[len(system) :]]
         if template is None:
             return prompt_text(messages) + "\n\n"
+        if self.images:  # whose templates may take nothing but lists of parts
+            messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, **arguments | {"tokenize": False, "add_generation_prompt": True}
@@ -121,14 +147,24 @@ class Encoder:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
+def _as_parts(content: Any) -> Any:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
 @lru_cache(maxsize=4)
 def load_encoder(name: str) -> Encoder:
     """A model's tokenizer and end tokens, without its weights."""
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config, images = whole.get_text_config(), None
+    if whole.model_type in VISION_TYPES:
+        images = ImageEncoder(AutoProcessor.from_pretrained(name, trust_remote_code=False))
+        tokenizer = images.processor.tokenizer
+        tokenizer.chat_template = images.processor.chat_template or tokenizer.chat_template
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     declared = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
     with suppress(OSError):  # not every model has generation settings
         declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
     stop_ids = {token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
-    return Encoder(tokenizer, frozenset(stop_ids), getattr(config, "max_position_embeddings", None))
+    return Encoder(tokenizer, frozenset(stop_ids), getattr(config, "max_position_embeddings", None), images=images)

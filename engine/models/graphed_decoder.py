@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from engine.models.attention import run_backbone
+from engine.models.attention import run_backbone, text_inputs
 from engine.models.decoder import SharedPrefixDecoder
+from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
 
 FEWEST_TOKENS = 8  # for recording to pay
@@ -30,20 +30,20 @@ class _Recorder:
 class GraphedDecoder(SharedPrefixDecoder):
     def __init__(
         self,
-        model: PreTrainedModel,
+        policy: Policy,
         prompts: Sequence[Sequence[int]],
         cache: PrefixCache | None,
         row_prompts: list[int],
         max_new_tokens: int,
     ) -> None:
         """It begins with all its rows, each with its place among `prompts`, as none can fork later."""
-        super().__init__(model, prompts, cache)
+        super().__init__(policy, prompts, cache)
         super().keep_rows(row_prompts)
         self.hidden, self.max_new_tokens = self.hidden[row_prompts], max_new_tokens
         self.live = list(range(len(row_prompts)))
-        self.live_index = torch.tensor(self.live, device=model.device)
+        self.live_index = torch.tensor(self.live, device=policy.device)
         self.tokens = torch.zeros_like(self.live_index)
-        self.cursor = torch.zeros(1, dtype=torch.long, device=model.device)
+        self.cursor = torch.zeros(1, dtype=torch.long, device=policy.device)
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def logits(self) -> Tensor:
@@ -69,7 +69,7 @@ class GraphedDecoder(SharedPrefixDecoder):
 
     def _step(self) -> None:
         self.unused.index_fill_(0, self.cursor, 0)
-        self.hidden.copy_(run_backbone(self.model, self.tokens, self.positions + self.cursor, self))
+        self.hidden.copy_(run_backbone(self.model, text_inputs(self.tokens, self.positions + self.cursor), self))
         self.cursor += 1
 
     def _record(self) -> torch.cuda.CUDAGraph:

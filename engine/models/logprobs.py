@@ -21,16 +21,24 @@ Head = Callable[[Tensor], Tensor]
 
 
 def completion_logprobs(
-    policy: Policy, prompts: Rows, completions: Rows, temperature: float = 1.0, entropy_grad: bool = False
+    policy: Policy,
+    prompts: Rows,
+    completions: Rows,
+    temperature: float | Sequence[float] = 1.0,
+    entropy_grad: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Log-probs and entropies, each [rows, longest completion], with zeros after a completion's end."""
+    """Log-probs and entropies, each [rows, longest completion], with zeros after a completion's end.
+
+    `temperature` is one for all rows, or one for each.
+    """
     # Nothing is predicted from a row's last token, so the model never sees it.
     rows = [[*prompt, *completion[:-1]] for prompt, completion in zip(prompts, completions, strict=True)]
     forward = _forward_shared if policy.fast else _forward_plain
     states, places, head = forward(policy, rows, [len(completion) for completion in completions])
     targets = np.concatenate([np.asarray(completion, dtype=np.int64) for completion in completions])
-    flat = _score_in_chunks(policy, states, head, np.concatenate(places), targets, temperature, entropy_grad)
     lengths = [len(completion) for completion in completions]
+    temperatures = np.repeat(np.broadcast_to(temperature, len(rows)), lengths)
+    flat = _score_in_chunks(policy, states, head, np.concatenate(places), targets, temperatures, entropy_grad)
     logprobs, entropies = (pad_sequence(list(values.split(lengths)), batch_first=True) for values in flat)
     return logprobs, entropies
 
@@ -39,7 +47,7 @@ def _forward_shared(policy: Policy, rows: Rows, lengths: list[int]) -> tuple[Ten
     """States, the places among them of each row's last `length` tokens, and what makes them logits."""
     tree = build_tree(rows)
     places = [path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)]
-    return tree_forward(policy.transformer, tree), places, policy.transformer.get_output_embeddings()
+    return tree_forward(policy, tree), places, policy.transformer.get_output_embeddings()
 
 
 def _forward_plain(policy: Policy, rows: Rows, lengths: list[int]) -> tuple[Tensor, list[Ints], Head]:
@@ -64,35 +72,40 @@ def _score_in_chunks(
     head: Head,
     places: Ints,
     targets: Ints,
-    temperature: float,
+    temperatures: np.ndarray,
     entropy_grad: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Each distinct place goes through the head once, and only one chunk's logits exist at a time."""
+    """Each distinct place and temperature goes through the head once, and only one chunk's logits exist at a time."""
 
-    def score(chunk: Tensor, chunk_places: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
+    def score(chunk: Tensor, temperature: Tensor, chunk_places: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = (head(chunk).float() / temperature).log_softmax(dim=1)
         with nullcontext() if entropy_grad else torch.no_grad():
             entropies = -torch.linalg.vecdot(logprobs.exp(), logprobs)
         return logprobs[chunk_places, chunk_targets], entropies[chunk_places]
 
-    def on_device(array: Ints) -> Tensor:
+    def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(states.device)
 
     budget = CPU_CHUNK_LOGITS if states.device.type == "cpu" else GPU_CHUNK_LOGITS
     size = max(1, budget // policy.transformer.config.get_text_config().vocab_size)
-    distinct, numbers = np.unique(places, return_inverse=True)
+    levels, level_numbers = np.unique(temperatures, return_inverse=True)
+    pairs, numbers = np.unique(places * len(levels) + level_numbers, return_inverse=True)
+    distinct, divisors = pairs // len(levels), on_device(levels[pairs % len(levels), None].astype(np.float32))
     order = np.argsort(numbers, kind="stable")
     by_chunk = np.split(order, np.searchsorted(numbers[order], np.arange(size, len(distinct), size)))
     results = [
         checkpoint(
             score,
             chunk,
+            temperature,
             on_device(numbers[tokens] % size),
             on_device(targets[tokens]),
             use_reentrant=False,
             preserve_rng_state=False,
         )
-        for chunk, tokens in zip(states[on_device(distinct)].split(size), by_chunk, strict=True)
+        for chunk, temperature, tokens in zip(
+            states[on_device(distinct)].split(size), divisors.split(size), by_chunk, strict=True
+        )
     ]
     restore = on_device(np.argsort(order))
     logprobs, entropies = (torch.cat(parts)[restore] for parts in zip(*results, strict=True))

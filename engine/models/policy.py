@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from engine.models.encoding import Encoder
+from engine.models.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Policy:
     model: PreTrainedModel | PeftModel
     encoder: Encoder
     plain_reason: str | None  # why the fast path cannot serve this model exactly, if it cannot
+    vision: Vision | None = None
+    master: PreTrainedModel | None = None  # when all weights are trained: in fp32, with `model` as its working copy
 
     @property
     def fast(self) -> bool:
@@ -25,6 +28,11 @@ class Policy:
     def transformer(self) -> PreTrainedModel:
         """The model beneath PEFT's wrapper, with the adapter's layers still in it."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+
+    @property
+    def trained_model(self) -> PreTrainedModel | PeftModel:
+        """The one that the optimiser changes."""
+        return self.master or self.model
 
     @property
     def device(self) -> torch.device:

@@ -23,11 +23,11 @@ class PrefixCache:
         self._new_states: list[Tensor] = []
         self._new_rows: list[tuple[tuple[int, ...], Ints]] = []
 
-    def known(self, tree: PrefixTree, rows: Sequence[Sequence[int]]) -> Known | None:
+    def known(self, tree: PrefixTree) -> Known | None:
         if self._states is None:
             return None
         places = np.full(len(tree.tokens), -1)
-        for row, path in zip(rows, tree.paths, strict=True):
+        for row, path in zip(tree.rows, tree.paths, strict=True):
             # Of sorted rows, the one that shares most is a neighbour.
             after = bisect(self._rows, tuple(row), key=lambda entry: entry[0])
             for tokens, kept in self._rows[max(0, after - 1) : after + 1]:

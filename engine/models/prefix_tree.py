@@ -17,6 +17,7 @@ class PrefixTree:
     positions: Ints  # [nodes]
     ends: Ints  # [nodes]
     paths: list[Ints]  # for each row, the node of each of its tokens
+    rows: Sequence[Sequence[int]]
 
     def ancestors(self, node: int) -> Ints:
         return np.flatnonzero(self.ends[:node] > node)
@@ -36,7 +37,7 @@ def build_tree(rows: Sequence[Sequence[int]]) -> PrefixTree:
         size += len(row) - shared
         ends[path] = size
         paths[index], previous = path, row
-    return PrefixTree(np.concatenate(tokens), np.concatenate(positions), ends[:size], paths)
+    return PrefixTree(np.concatenate(tokens), np.concatenate(positions), ends[:size], paths, rows)
 
 
 def shared_length(first: Ints, second: Ints) -> int:

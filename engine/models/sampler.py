@@ -41,8 +41,6 @@ def sample(
     with _without_checkpointing(policy):
         for rows in _batches(prompts, decoding.max_new_tokens, budget):
             decode(policy, [prompts[row] for row in rows], rows, draws)
-    if cache:
-        cache.end_turn()
     return draws.completions
 
 
@@ -141,10 +139,10 @@ def _decode_shared(
     twins, most = list(by_prompt.values()), draws.decoding.max_new_tokens
     if policy.device.type == "cuda" and most >= FEWEST_TOKENS:
         row_prompts = [number for number, same in enumerate(twins) for _ in same]
-        decoder = GraphedDecoder(policy.transformer, list(by_prompt), cache, row_prompts, most)
+        decoder = GraphedDecoder(policy, list(by_prompt), cache, row_prompts, most)
         twins = [[row] for same in twins for row in same]
     else:
-        decoder = SharedPrefixDecoder(policy.transformer, list(by_prompt), cache)
+        decoder = SharedPrefixDecoder(policy, list(by_prompt), cache)
     while True:
         draws.draw(decoder.logits(), twins)
         branches: dict[tuple[int, int], list[int]] = {}

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import PreTrainedModel
 
-from engine.models.attention import run_backbone
+from engine.models.attention import run_backbone, text_inputs
+from engine.models.policy import Policy
 from engine.models.prefix_tree import Ints, PrefixTree
 
 CPU_BLOCK = 128
@@ -34,12 +34,17 @@ class Known(NamedTuple):
 
 
 def tree_forward(
-    model: PreTrainedModel, tree: PrefixTree, keep: KeyValueSink | None = None, known: Known | None = None
+    policy: Policy, tree: PrefixTree, keep: KeyValueSink | None = None, known: Known | None = None
 ) -> Tensor:
     """Hidden states [nodes that are not known, hidden]. `keep` gets each layer's keys and values of all nodes."""
-    nodes = known.others(tree) if known else np.arange(len(tree.tokens))
-    tokens, positions = (torch.from_numpy(array[nodes]).to(model.device) for array in (tree.tokens, tree.positions))
-    return run_backbone(model, tokens, positions, _TreeLayout(tree, nodes, model.device, keep, known))
+    model, nodes = policy.transformer, known.others(tree) if known else np.arange(len(tree.tokens))
+    if policy.vision:
+        inputs = policy.vision.inputs(model.get_input_embeddings(), tree, nodes)
+    else:
+        inputs = text_inputs(
+            *(torch.from_numpy(each[nodes]).to(model.device) for each in (tree.tokens, tree.positions))
+        )
+    return run_backbone(model, inputs, _TreeLayout(tree, nodes, model.device, keep, known))
 
 
 def _blocks(nodes: Ints, size: int) -> Iterator[Ints]:

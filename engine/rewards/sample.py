@@ -14,6 +14,7 @@ class Sample(NamedTuple):
     answer: str | None = None
     columns: Mapping[str, Any] = {}
     prompt_was_text: bool = False  # as the person gave it, before any chat template
+    group: int = 0  # the same for replies to one problem
 
 
 class BuiltIn(Settings):

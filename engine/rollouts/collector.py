@@ -30,6 +30,7 @@ class Request(NamedTuple):
     seed: int
     earlier: Sequence[Reply] = ()  # all of the episode's replies so far
     scratch: dict[str, Any] | None = None  # the actor's own, for as long as these episodes go on
+    group: int = 0
 
 
 class Response(NamedTuple):
@@ -38,6 +39,7 @@ class Response(NamedTuple):
     reply: Reply
     prompt_ids: Sequence[int] = ()
     completion_ids: Sequence[int] = ()
+    temperature: float = 1.0
     no_room: str | None = None  # instead of a reply: why the prompt does not fit the model's context
 
 
@@ -59,6 +61,7 @@ class Rollout:
     group_layers: Scores = field(default_factory=dict)
     discount: float = 1.0
     outgrew_context: bool = False
+    task: str | None = None
 
     @property
     def layers(self) -> Scores:
@@ -105,6 +108,7 @@ def collect(
             for number, sample in places[start : start + size]:
                 problem, rollouts = groups[number]
                 episode = cleanup.enter_context(closing(task.env.replay(problem)))
+                rollouts[sample].task = episode.task
                 wave.append(_Live(episode, rollouts[sample], list(problem.history), (seed, number, sample)))
                 watch(episode, None)
             _play(task, wave, actor, horizon, watch)
@@ -123,7 +127,7 @@ def _play(task: Task, live: list[_Live], actor: Actor, horizon: int | None, watc
     step = 0
     while step != horizon and (live := [each for each in live if not each.episode.done]):
         requests = [
-            Request(episode, episode.observe(), derive_seed(*place, len(replies)), tuple(replies), scratch)
+            Request(episode, episode.observe(), derive_seed(*place, len(replies)), tuple(replies), scratch, place[1])
             for episode, _, replies, place in live
         ]
         responses = actor(requests)
@@ -144,10 +148,12 @@ def _play(task: Task, live: list[_Live], actor: Actor, horizon: int | None, watc
 def take_turns(task: Task, requests: Sequence[Request], responses: Sequence[Response]) -> list[Turn]:
     """Step each episode with its reply, and add the scores of the task's other layers."""
     samples, outcomes = [], []
-    for (episode, prompt, *_), (reply, _, ids, _) in zip(requests, responses, strict=True):
+    for (episode, prompt, *_, group), (reply, _, ids, *_) in zip(requests, responses, strict=True):
         if not ids:
             reply, ids = task.as_the_model_would_have_it(reply, prompt)
-        samples.append(Sample(prompt, reply, ids, episode.answer, episode.columns or {}, episode.prompt_was_text))
+        samples.append(
+            Sample(prompt, reply, ids, episode.answer, episode.columns or {}, episode.prompt_was_text, group)
+        )
         outcomes.append(episode.step(reply))
         check_scores(task.env.layers, outcomes[-1].layers, reply)
     return [

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-from engine.envs.contract import prompt_text
+from engine.envs.contract import images_of, prompt_text
 from engine.rollouts.collector import Group, Turn
 
 
@@ -28,10 +28,12 @@ def _turn_record(turn: Turn, earlier: Turn | None) -> dict[str, Any]:
 
 
 def group_record(group: Group, gains: list[float], weights: Mapping[str, float]) -> dict[str, Any]:
-    return {
+    first = group.rollouts[0]
+    extras = {"task": first.task, "images": [image.thumbnail() for image in images_of(first.turns[0].prompt)]}
+    return {name: value for name, value in extras.items() if value} | {
         "seed": group.problem.seed,
         "history": [reply.text for reply in group.problem.history],
-        "prompt": prompt_text(group.rollouts[0].turns[0].prompt),
+        "prompt": prompt_text(first.turns[0].prompt),
         "rollouts": [
             {
                 "replies": list(map(_turn_record, rollout.turns, [None, *rollout.turns])),

@@ -1,5 +1,6 @@
 """The weights that a run offers to Chat, Play, evaluation and publishing."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.config import RunConfig
@@ -57,7 +58,12 @@ def choose(run: Run, name: str) -> ModelChoice:
     if name == "start" and run.start_adapter.exists():
         origin = f"adapter {config.adapter}" if config.adapter else "the base model"
         warm = f" after {run.steps_done('warm_start')} warm-start steps" if config.warm_start.steps else ""
-        adapter = str(run.start_adapter) if config.adapter or warm else None  # a new adapter changes nothing
-        return base._replace(adapter=adapter, label=f"Start of GRPO: {origin}{warm}")
+        start = _with_weights(run, run.start_adapter) if config.adapter or warm else base
+        return start._replace(label=f"Start of GRPO: {origin}{warm}")
     step = step_named(run, name)
-    return base._replace(adapter=str(run.checkpoints()[step]), label=f"Trained: GRPO step {step} of {run.id}")
+    return _with_weights(run, run.checkpoints()[step])._replace(label=f"Trained: GRPO step {step} of {run.id}")
+
+
+def _with_weights(run: Run, folder: Path) -> ModelChoice:
+    base = base_choice(run.config)
+    return base._replace(model=str(folder)) if run.config.lora.all_weights else base._replace(adapter=str(folder))

@@ -1,6 +1,7 @@
 """Which curves a run has, smoothed and thinned for drawing. The page, the report and the card all draw these."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -101,11 +102,29 @@ def _grpo_charts(run: Run, log: Columns) -> list[Chart]:
         Chart("weighted", "Reward layers, weighted", by_layer("weighted") or by_layer("mean", weighted=True)),
         Chart("share", "Who steers: share of the advantage", by_layer("advantage_share")),
         Chart("raw", "Reward layers, raw", by_layer("mean")),
+        *_own_charts(log),
         Chart("missing", f"Replies with no score: {', '.join(curve.name for curve in missing)}", missing),
         *(Chart(key, title, [_curve(log, key, key)]) for key, title in PLAIN_CHARTS.items() if log.has(key)),
     ]
     marks = _marks(run)
     return [chart._replace(marks=marks) for chart in charts if chart.curves]
+
+
+def _own_charts(log: Columns) -> list[Chart]:
+    """The environment's and the tasks', from the columns called curves/TITLE/NAME."""
+    names: dict[str, list[str]] = {}
+    for column in sorted(log.columns):
+        if column.startswith("curves/"):
+            title, _, name = column.removeprefix("curves/").partition("/")
+            names.setdefault(title, []).append(name)
+    return [
+        Chart(
+            "own-" + re.sub(r"\W+", "-", title.lower()),
+            title,
+            [_curve(log, f"curves/{title}/{name}", name, colour) for name, colour in layer_colours(own).items()],
+        )
+        for title, own in names.items()
+    ]
 
 
 def _marks(run: Run) -> list[tuple[float, str]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from engine.config import RunConfig
 from engine.config_files import INPUT_KEYS, with_paths
+from engine.envs.registry import ENVIRONMENTS
 from engine.errors import InputError
 from engine.user_code import with_local_imports
 
@@ -17,13 +18,17 @@ SKIPPED = shutil.ignore_patterns(".*", "__pycache__", "venv", "node_modules", "*
 def copy_inputs(config: RunConfig, run_folder: Path) -> RunConfig:
     """Returns the config with paths relative to the run's folder."""
     homes: dict[Path, Path] = {}  # each source folder keeps its layout, so that imports work
+    side_files = ENVIRONMENTS[config.env.name].side_files(config.env)
+    if sum(file.stat().st_size for file in side_files) > MAX_FOLDER_BYTES:
+        raise InputError("The data's images are over the limit of 1 GB. Make them smaller, or use fewer.")
 
     def copy(source: str) -> str:
         original = Path(source)
         if not original.is_absolute():
             return source  # a Hub id
         home = homes.setdefault(original.parent, run_folder / "inputs" / str(len(homes) + 1))
-        for file in _needed_files(original, run_folder):
+        beside = [file for file in side_files if file.is_relative_to(original.parent) and original.suffix != ".py"]
+        for file in [*_needed_files(original, run_folder), *beside]:
             target = home / file.relative_to(original.parent)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)

@@ -45,7 +45,7 @@ class Run:
 
     @property
     def final_adapter(self) -> Path:
-        return self.folder / "adapter"
+        return self.folder / ("model" if self.config.lora.all_weights else "adapter")
 
     @property
     def worker_log(self) -> Path:

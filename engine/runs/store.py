@@ -50,7 +50,8 @@ class RunStore:
         if run := self.find(run_id):
             with blaming("adapter"):
                 step = step_named(run, name or "trained")
-            update["adapter"] = str(run.checkpoints()[step])
+            folder = str(run.checkpoints()[step])
+            update |= {"model": folder, "adapter": None} if run.config.lora.all_weights else {"adapter": folder}
             reached = [record["difficulty"] for record, _ in read_records(run.curriculum_log) if record["step"] <= step]
             if is_later and reached and not (config.curriculum.difficulty or config.stages_to_run[0].difficulty):
                 update["curriculum"] = config.curriculum.model_copy(update={"difficulty": reached[-1]})
@@ -62,6 +63,9 @@ class RunStore:
         for other in self.queue():
             if not other.start_adapter.exists() and Path(other.config.adapter or "").is_relative_to(run.folder):
                 raise InputError(f"Run {other.id} is about to start from this run's adapter. Wait, or stop it first.")
+        for other in self.runs() if run.config.lora.all_weights else ():
+            if Path(other.config.model).is_relative_to(run.folder):
+                raise InputError(f"Run {other.id} has this run's weights as its base model. Delete it first.")
         remove_folder(run.folder)
 
     def _add(self, config: RunConfig, name: str = "") -> Run:

@@ -11,7 +11,7 @@ from engine.runs.files import append_record
 from engine.runs.run import Run
 from engine.seeds import derive_seed
 from engine.training.curriculum import Curriculum, Lesson
-from engine.training.metrics import episode_metrics, policy_metrics, update_metrics, without_signal
+from engine.training.metrics import episode_metrics, own_curves, policy_metrics, update_metrics, without_signal
 from engine.training.problems import problems_for_step
 
 
@@ -20,6 +20,7 @@ class Row(NamedTuple):
     completion_ids: Sequence[int]
     finished: bool
     advantage: float
+    temperature: float
 
 
 class BatchSource:
@@ -34,11 +35,12 @@ class BatchSource:
         lesson.task.scorer.progress = {"global_step": steps_done, "max_steps": steps}
         problems = self._problems(lesson, "grpo", steps_done, train.prompts_per_step)
         groups = self._draw(lesson, problems, "samples", steps_done)
-        metrics = policy_metrics(groups, weights)
+        metrics = policy_metrics(groups, weights) | own_curves(lesson.task.env, groups, weights)
         if lesson.span.horizon != 1:
             metrics |= episode_metrics(groups)
         if self.config.stages:
             metrics["stage"] = self.curriculum.number
+        if self.config.stages or train.reward_schedules:
             metrics |= {f"rewards/{n}/weighted": w * metrics[f"rewards/{n}/mean"] for n, w in weights.items()}
         if train.max_resamples:
             metrics["groups/resampled"] = self._replace_wasted(lesson, groups, steps_done)
@@ -82,7 +84,7 @@ class BatchSource:
 
 def _rows(group: Group, gains: list[float]) -> list[Row]:
     return [
-        Row(response.prompt_ids, response.completion_ids, response.reply.finished, gain)
+        Row(response.prompt_ids, response.completion_ids, response.reply.finished, gain, response.temperature)
         for rollout, gain in zip(group.rollouts, gains, strict=True)
         for _, response, _ in rollout.turns
     ]

@@ -31,6 +31,7 @@ class Curriculum:
         self.log, self.task, self.config, self.schedule = run.curriculum_log, task, task.config, schedule
         self.stages = self.config.stages or [Stage(steps=1)]
         self.skipped = self.config.curriculum.start_stage - 1
+        self.progress = 0.0
         self._cleanup, self._tasks = ExitStack(), {getattr(self.config.env, "difficulty", None): task}
         if self.config.has_curriculum:
             rewind_log(self.log, run.saved_step())
@@ -58,6 +59,7 @@ class Curriculum:
         return done > 0 and self.schedule.stage_after(done) > self.schedule.stage_after(done - 1)
 
     def lesson_after(self, done: int) -> Lesson:
+        self.progress = min(1.0, done / self.schedule.steps)
         number = self.skipped + self.schedule.stage_after(done) + 1
         if number > self.number:  # never back, though a time budget moves the stages' edges
             named = [stage.difficulty for stage in self.stages[self.number : number] if stage.difficulty]
@@ -71,7 +73,8 @@ class Curriculum:
     def lesson(self) -> Lesson:
         task, stage = self._task_at(self.difficulty) if self.difficulty else self.task, self.stage
         temperature = stage.temperature or self.config.sampling.temperature
-        return Lesson(task, task.weights | stage.rewards, task.span(stage), temperature)
+        weights = self.config.train.scheduled(task.weights | stage.rewards, self.progress)
+        return Lesson(task, weights, task.span(stage), temperature)
 
     def consider(self, step: int, reward: float) -> None:
         """`reward` is the validation reward of the present lesson."""

@@ -36,7 +36,10 @@ def plan_memory(policy: Policy, task: Task, prompts: int, samples: int) -> Memor
     group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * own_tokens
     group_bytes = group_tokens * _activation_bytes_per_token(policy)
 
-    room = MEMORY_SHARE * (total_memory(policy.device) - policy.transformer.get_memory_footprint())
+    held = policy.transformer.get_memory_footprint()
+    if policy.master:  # with its gradients and two moments, and the base and the reference beside the working copy
+        held = 3 * held + 4 * policy.master.get_memory_footprint()
+    room = MEMORY_SHARE * (total_memory(policy.device) - held)
     budget = min(room, CPU_ACTIVATION_BYTES) if policy.device.type == "cpu" else room
     fitting = [size for size in range(1, prompts + 1) if prompts % size == 0 and size * group_bytes <= budget]
     size = max(fitting, default=1)

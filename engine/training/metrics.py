@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 import numpy as np
 
+from engine.envs.contract import Environment
 from engine.rewards.registry import BUILT_IN
 from engine.rollouts.advantages import advantage_shares, advantages, layer_scores, layer_spreads
 from engine.rollouts.collector import Group, Turn
@@ -46,6 +48,19 @@ def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
         "episodes/mean_turns": float(np.mean([len(rollout.turns) for rollout in rollouts])),
         "episodes/outgrew_context": sum(rollout.outgrew_context for rollout in rollouts),
     }
+
+
+def own_curves(env: Environment, groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
+    """The environment's, and each task's in a mix."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    curves = dict(env.curves([turn.outcome for rollout in rollouts for turn in rollout.turns]))
+    for task in dict.fromkeys(rollout.task for rollout in rollouts if rollout.task):
+        own = [rollout for rollout in rollouts if rollout.task == task]
+        curves[f"Reward by task/{task}"] = fmean(rollout.total(weights) for rollout in own)
+        curves[f"Tokens by task/{task}"] = fmean(
+            len(turn.response.completion_ids) for each in own for turn in each.turns
+        )
+    return {f"curves/{name}": float(value) for name, value in curves.items()}
 
 
 def update_metrics(groups: Sequence[Group], weights: Mapping[str, float], scale: str) -> dict[str, float]:

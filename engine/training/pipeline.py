@@ -2,7 +2,6 @@
 
 import shutil
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +9,13 @@ from engine.errors import InputError
 from engine.evaluation.comparison import Comparison
 from engine.evaluation.evaluate import evaluate
 from engine.evaluation.held_out import evaluation_size
-from engine.models.adapters import save_adapter, with_adapter, with_new_adapter
+from engine.models.adapters import with_adapter, with_new_adapter
+from engine.models.all_weights import load_like, save_weights, with_all_weights
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.models.policy import Policy
 from engine.rollouts.model_actor import model_actor
+from engine.runs.choices import ModelChoice, choose
 from engine.runs.files import atomically, rewind_log
 from engine.settling import check_gaps
 from engine.task import Task
@@ -43,7 +44,7 @@ def train_run(reporter: Reporter) -> None:
             reporter.report("evaluating")
             evaluate(
                 Comparison(run, config, most_problems=problems),
-                lambda choice: with_adapter(base, choice.adapter) if choice.adapter else base,
+                partial(_policy_of, base),
                 partial(reporter.report, "evaluating"),
                 task,
             )
@@ -73,6 +74,9 @@ def make_start(reporter: Reporter, task: Task, base: Policy) -> None:
         policy = with_adapter(base, config.adapter, trainable=True, check_base=config.check_adapter_base)
     else:
         policy = with_new_adapter(base, config.lora, config.seed)
+    if config.lora.all_weights:
+        is_the_base = not (config.adapter or config.warm_start.steps)
+        policy = base if is_the_base else with_all_weights(base, config.model, config.adapter)
     if config.warm_start.steps:
         schedule = Schedule(config.warm_start.steps, budget.seconds_left(reporter, budget.WARM_START_SHARE))
         run_stage(WarmStartTrainer(run, task, policy, schedule), "warm_start", reporter)
@@ -84,24 +88,28 @@ def make_start(reporter: Reporter, task: Task, base: Policy) -> None:
 
 def grpo_trainer(reporter: Reporter, task: Task, base: Policy, schedule: Schedule) -> GrpoTrainer:
     run, config = reporter.run, reporter.run.config
-    # Always from the start, which TRL copies as the reference; a resume then loads its checkpoint over it.
-    policy = with_adapter(base, run.start_adapter, trainable=True)
-    sampling = config.sampling
-    plan = plan_memory(policy, task, config.train.prompts_per_step, sampling.num_generations)
+    # Always from the start, which is the reference; a resume then loads its checkpoint over it.
+    if config.lora.all_weights:
+        start = choose(run, "start")
+        policy, reference = with_all_weights(base, start.model), _policy_of(base, start) if config.train.beta else None
+    else:
+        policy, reference = with_adapter(base, run.start_adapter, trainable=True), None
+    sampling, prompts = config.sampling, config.train.prompts_per_update or config.train.prompts_per_step
+    plan = plan_memory(policy, task, prompts, sampling.num_generations)
     checkpointing = ", gradient checkpointing" if plan.gradient_checkpointing else ""
     reporter.record_setup({"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"})
     rewind_log(run.rollouts_log, run.saved_step())
     source = BatchSource(
         run,
         Curriculum(run, task, schedule),
-        lambda temperature: model_actor(policy, replace(Decoding.of(sampling), temperature=temperature)),
+        lambda temperature: model_actor(policy, Decoding.of(sampling.model_copy(update={"temperature": temperature}))),
     )
-    return GrpoTrainer(run, policy, source, plan, schedule)
+    return GrpoTrainer(run, policy, source, plan, schedule, reference)
 
 
 def time_evaluation(reporter: Reporter, task: Task, base: Policy, seconds: float) -> budget.EvaluationCost:
     decoding = Decoding.of(task.config.sampling, task.config.eval.greedy)
-    start = with_adapter(base, reporter.run.start_adapter)
+    start = _policy_of(base, choose(reporter.run, "start"))
     return budget.time_evaluation(task, model_actor(base, decoding), model_actor(start, decoding), seconds)
 
 
@@ -141,5 +149,12 @@ def _run_grpo(reporter: Reporter, task: Task, base: Policy, problems: int, cost:
 
 def _keep(policy: Policy, target: Path) -> None:
     with atomically(target) as folder:
-        save_adapter(policy.model, folder)
-        policy.encoder.tokenizer.save_pretrained(folder)
+        if policy.master or policy.model is not policy.transformer:  # else it is the base, which needs no copy
+            save_weights(policy, folder)
+        policy.encoder.save(folder)
+
+
+def _policy_of(base: Policy, choice: ModelChoice) -> Policy:
+    if choice.adapter:
+        return with_adapter(base, choice.adapter)
+    return base if choice.model == base.model.name_or_path else load_like(base, choice.model)

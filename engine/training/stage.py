@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer import OPTIMIZER_NAME
 
 from engine.config import Optimiser
 from engine.errors import InputError, Stopped
-from engine.models.adapters import save_adapter
+from engine.models.all_weights import refresh_working_copy, save_weights
 from engine.models.policy import Policy
 from engine.runs.files import append_record, remove_folder, rewind_log
 from engine.runs.run import Run, Stage
@@ -44,15 +45,17 @@ def stage_arguments(run: Run, policy: Policy, plan: MemoryPlan, optim: Optimiser
 
 
 class StageTrainer(Trainer):
+    policy: Policy
     schedule: Schedule
     optim: Optimiser
     validator: Validator | None = None
+    step_began = 0.0
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self.optim == "muon":
             weights = [weight for weight in self.model.parameters() if weight.requires_grad]
             if any(weight.ndim != 2 for weight in weights):
-                raise InputError("optim: muon trains matrices alone, and this adapter has vectors. Choose AdamW.")
+                raise InputError("optim: muon trains matrices alone, and this run also trains vectors. Choose AdamW.")
             self.optimizer = torch.optim.Muon(
                 weights,
                 lr=self.args.learning_rate,
@@ -73,6 +76,10 @@ class StageTrainer(Trainer):
         )
         return self.lr_scheduler
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        timed = {"step_time": time.perf_counter() - self.step_began} if "loss" in logs else {}
+        super().log(logs | timed, start_time)
+
     def evaluate(self, **_: Any) -> dict[str, float]:
         assert self.validator
         means = {f"eval_{name}": mean for name, mean in self.validator.validate(self.state.global_step).items()}
@@ -81,7 +88,7 @@ class StageTrainer(Trainer):
         return means
 
     def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
-        save_adapter(self.model, Path(output_dir))
+        save_weights(self.policy, Path(output_dir))
 
     def _get_grad_norm(self, model: Any, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
         norm = super()._get_grad_norm(model, grad_norm)
@@ -121,17 +128,22 @@ class _Recorder(TrainerCallback):
     def __init__(self, stage: Stage, reporter: Reporter, trainer: StageTrainer) -> None:
         self.stage, self.reporter, self.run = stage, reporter, reporter.run
         self.trainer, self.schedule = trainer, trainer.schedule
-        self.step_began = 0.0
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        policy = self.trainer.policy
+        refresh_working_copy(policy)  # a resume has just loaded the master
+        if policy.master and args.gradient_checkpointing:  # Trainer turned it on for the master alone
+            policy.model.train().gradient_checkpointing_enable()
         if self._validation_is_due(state):  # of the start, or one that a stop cut short
             self.trainer.evaluate()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.step_began = time.perf_counter()
+        self.trainer.step_began = time.perf_counter()
 
     def on_optimizer_step(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        self.schedule.replan(state.global_step + 1, time.perf_counter() - self.step_began)  # before the next rate
+        refresh_working_copy(self.trainer.policy)
+        seconds = time.perf_counter() - self.trainer.step_began
+        self.schedule.replan(state.global_step + 1, seconds)  # before the next rate is set
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         is_last = state.global_step >= self.schedule.steps
@@ -144,7 +156,8 @@ class _Recorder(TrainerCallback):
         state.log_history.clear()  # or every checkpoint would hold a copy of the whole log
         if "loss" not in logs:
             return  # a validation, or the closing summary
-        record = {"step": state.global_step, **logs, "step_time": time.perf_counter() - self.step_began}
+        record = {"step": state.global_step, **logs}
+        record["step_time"] = record.pop("step_time")  # last, where a reader looks to see that a line is new
         record.pop("epoch", None)  # of the placeholder dataset
         append_record(self.run.metrics_log(self.stage), record)
         self.reporter.report(self.stage, state.global_step, self.schedule.steps)
@@ -154,6 +167,8 @@ class _Recorder(TrainerCallback):
         folder = self.run.checkpoint_folder(self.stage)
         folder.mkdir(parents=True, exist_ok=True)
         (_scratch(self.run) / f"checkpoint-{state.global_step}").rename(folder / str(state.global_step))
+        for older in list(self.run.checkpoints(self.stage).values())[:-1]:
+            (older / OPTIMIZER_NAME).unlink(missing_ok=True)  # twice the weights' size, and only a resume needs it
         if limit := self.run.config.train.save_total_limit:
             best = self.run.best_step()
             for step, old in list(self.run.checkpoints(self.stage).items())[:-limit]:

@@ -1,10 +1,11 @@
 """TRL's GRPOTrainer, fed our groups and our log-probs. Every override of TRL is in this file.
 
-The losses, optimiser, schedule and checkpoints stay TRL's. A step is one sampled batch and one update.
+The losses, optimiser, schedule and checkpoints stay TRL's. A step is one sampled batch, in one update or several.
 """
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
+from engine.models.all_weights import refresh_working_copy
 from engine.models.logprobs import completion_logprobs
 from engine.models.policy import Policy
 from engine.runs.run import Run
@@ -24,45 +26,74 @@ from engine.training.stage import StageTrainer, stage_arguments
 from engine.training.trackers import tracker_arguments
 
 TRLS_SETTINGS = {
-    *("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "beta", "use_bias_correction_kl"),
+    *("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "use_bias_correction_kl"),
     *("entropy_coef", "loss_type", "scale_rewards", "mask_truncated_completions", "top_entropy_quantile"),
+    *("epsilon", "epsilon_high"),
 }
 
 
 class GrpoTrainer(StageTrainer, GRPOTrainer):
-    def __init__(self, run: Run, policy: Policy, source: BatchSource, plan: MemoryPlan, schedule: Schedule) -> None:
-        self.policy, self.source, self.plan, self.schedule = policy, source, plan, schedule
-        self._micro_batches: deque[dict[str, Tensor]] = deque()
+    def __init__(
+        self,
+        run: Run,
+        policy: Policy,
+        source: BatchSource,
+        plan: MemoryPlan,
+        schedule: Schedule,
+        reference: Policy | None = None,
+    ) -> None:
+        """`reference` is for a run that trains all weights, where TRL would load the model again by name."""
+        self.policy, self.source, self.plan, self.schedule, self.reference = policy, source, plan, schedule, reference
+        self._micro_batches: deque[dict[str, Any]] = deque()
+        self._rows: Sequence[Row] = ()  # of the micro-batch whose loss is being computed
         train, sampling = run.config.train, run.config.sampling
         self.optim = train.optim
         arguments = GRPOConfig(
             **stage_arguments(run, policy, plan, self.optim) | tracker_arguments(run),
             **train.model_dump(include=TRLS_SETTINGS),
-            **sampling.model_dump(),
+            **sampling.model_dump(exclude={"by_task"}),
+            beta=0.0 if reference else train.beta,
             max_steps=schedule.steps,
             warmup_steps=train.warmup_ratio,
             per_device_train_batch_size=plan.prompts_per_micro_batch * sampling.num_generations,
             disable_dropout=True,
             router_aux_loss_coef=0.0,
         )
-        # With β > 0, TRL copies the adapter as it is now, the run's start, to be the KL reference.
+        # With β > 0, TRL copies an adapter as it is now, the run's start, to be the KL reference.
         super().__init__(
-            model=policy.model,
+            model=policy.trained_model,
             args=arguments,
             processing_class=policy.encoder.tokenizer,
-            train_dataset=Dataset.from_dict({"prompt": [""] * train.prompts_per_step}),
+            train_dataset=Dataset.from_dict({"prompt": [""] * plan.prompts_per_micro_batch * plan.micro_batches}),
             reward_funcs=source.sample,  # TRL insists on one; only the methods replaced below would call it
         )
+        self.beta = train.beta
 
-    def _prepare_inputs(self, placeholder: Any) -> dict[str, Tensor]:
-        # TRL would shuffle rows across micro-batches; whole groups share their prompts.
+    def training_step(self, model: Any, placeholder: Any, num_items_in_batch: Any = None) -> Tensor:
+        """Trainer makes a step's last update, so that its steps and checkpoints are ours. Any others are made here."""
+        accumulate = super(GRPOTrainer, self).training_step  # TRL's own only times it
         if not self._micro_batches:
             self._micro_batches.extend(self._generate_and_score_completions(placeholder))
-        return self._micro_batches.popleft()
+            while len(self._micro_batches) > self.plan.micro_batches:
+                for _ in range(self.plan.micro_batches):
+                    accumulate(model, placeholder, num_items_in_batch)
+                self._update(model)
+        return accumulate(model, placeholder, num_items_in_batch)
 
-    def _generate_and_score_completions(self, placeholder: Any) -> list[dict[str, Tensor]]:
+    def _update(self, model: Any) -> None:
+        if torch.nn.utils.clip_grad_norm_(model.parameters(), self.args.max_grad_norm or torch.inf).isfinite():
+            self.optimizer.optimizer.step()  # Accelerate's wrapper steps only at Trainer's word
+            refresh_working_copy(self.policy)
+        model.zero_grad()
+
+    def _prepare_inputs(self, placeholder: Any) -> dict[str, Any]:
+        # TRL would shuffle rows across micro-batches; whole groups share their prompts.
+        batch = self._micro_batches.popleft()
+        self._rows = batch.pop("rows")
+        return batch
+
+    def _generate_and_score_completions(self, placeholder: Any) -> list[dict[str, Any]]:
         groups, metrics = self.source.sample(self.state.global_step, self.schedule.steps)
-        self.temperature = self.source.curriculum.lesson().temperature  # the loss must see the policy that sampled
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
         size = self.plan.prompts_per_micro_batch
@@ -70,50 +101,43 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             self._as_tensors([row for group in groups[start : start + size] for row in group])
             for start in range(0, len(groups), size)
         ]
+        with torch.no_grad():
+            for batch in batches[self.plan.micro_batches :]:  # which meet a policy that has moved since it sampled
+                batch["old_per_token_logps"] = self._logprobs(self.policy, batch["rows"])[0]
+            if self.beta:
+                with nullcontext() if self.reference else use_adapter(self.policy.model, "ref"):
+                    for batch in batches:
+                        batch["ref_per_token_logps"] = self._logprobs(self.reference or self.policy, batch["rows"])[0]
         loss_tokens = torch.stack([batch["completion_mask"].sum() for batch in batches]).sum()
-        if self.beta:
-            with torch.no_grad(), use_adapter(self.policy.model, "ref"):
-                for batch in batches:
-                    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
-                    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
-                    width = batch["completion_ids"].shape[1]
-                    batch["ref_per_token_logps"] = self._get_per_token_logps_and_entropies(None, ids, mask, width)[0]
-        return [batch | {"num_items_in_batch": loss_tokens} for batch in batches]
+        an_update = loss_tokens * self.plan.micro_batches / len(batches)
+        return [batch | {"num_items_in_batch": an_update} for batch in batches]
 
-    def _as_tensors(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        def padded(sequences: list[Sequence[int]], side: str) -> Tensor:
-            tensors = [torch.tensor(sequence) for sequence in sequences]
-            return pad_sequence(tensors, batch_first=True, padding_side=side).to(self.policy.device)
-
+    def _as_tensors(self, rows: Sequence[Row]) -> dict[str, Any]:
         # Masks come from lengths, never from ids: the pad token may be the end token.
-        in_loss = [int(row.finished or not self.mask_truncated_completions) for row in rows]
-        return {
-            "prompt_ids": padded([row.prompt_ids for row in rows], "left"),
-            "prompt_mask": padded([[1] * len(row.prompt_ids) for row in rows], "left"),
-            "completion_ids": padded([row.completion_ids for row in rows], "right"),
-            "completion_mask": padded(
-                [[flag] * len(row.completion_ids) for flag, row in zip(in_loss, rows, strict=True)], "right"
-            ),
-            "advantages": torch.tensor([row.advantage for row in rows], device=self.policy.device),
-        }
+        masks = [torch.full([len(row.completion_ids)], int(self._is_in_loss(row))) for row in rows]
+        mask = pad_sequence(masks, batch_first=True).to(self.policy.device)
+        # TRL's loss only hands the ids back to us, and we have them in the rows.
+        unread = {"prompt_ids": mask[:, :0], "prompt_mask": mask[:, :0], "completion_ids": torch.zeros_like(mask)}
+        advantages = torch.tensor([row.advantage for row in rows], device=self.policy.device)
+        return unread | {"rows": rows, "completion_mask": mask, "advantages": advantages}
 
-    def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, **_: Any
-    ) -> tuple[Tensor, Tensor, None]:
-        ids, real = input_ids.cpu(), attention_mask.bool().cpu()
-        start = ids.shape[1] - logits_to_keep
-        real[:, start] = True  # a row that is masked out of the loss still needs a place in the output
-        prompts, completions = (
-            [row[kept].tolist() for row, kept in zip(ids[:, part], real[:, part], strict=True)]
-            for part in (slice(start), slice(start, None))
-        )
+    def _is_in_loss(self, row: Row) -> bool:
+        return row.finished or not self.mask_truncated_completions
+
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor, None]:
+        return *self._logprobs(self.policy, self._rows), None
+
+    def _logprobs(self, policy: Policy, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+        """Each row's at the temperature that it was sampled at."""
+        # A row that is masked out of the loss still needs a place in the output.
+        completions = [row.completion_ids[: None if self._is_in_loss(row) else 1] for row in rows]
+        prompts, temperatures = [row.prompt_ids for row in rows], [row.temperature for row in rows]
+        width = max(len(row.completion_ids) for row in rows)
         logprobs, entropies = (
-            torch.nn.functional.pad(values, (0, logits_to_keep - values.shape[1]))
-            for values in completion_logprobs(
-                self.policy, prompts, completions, self.temperature, self.entropy_coef > 0
-            )
+            torch.nn.functional.pad(values, (0, width - values.shape[1]))
+            for values in completion_logprobs(policy, prompts, completions, temperatures, self.entropy_coef > 0)
         )
-        return logprobs, entropies, None
+        return logprobs, entropies
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL writes one with every checkpoint; ours is written when the run is published."""

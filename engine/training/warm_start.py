@@ -41,7 +41,7 @@ class WarmStartTrainer(StageTrainer):
             per_device_train_batch_size=1,
         )
         placeholders: list[dict[str, Any]] = [{}] * self.plan.micro_batches
-        super().__init__(policy.model, arguments, data_collator=lambda _: {}, train_dataset=placeholders)
+        super().__init__(policy.trained_model, arguments, data_collator=lambda _: {}, train_dataset=placeholders)
 
     def _prepare_inputs(self, placeholder: Any) -> dict[str, Any]:
         if not self._micro_batches:

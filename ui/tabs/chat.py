@@ -1,20 +1,24 @@
 """Chat: one message, two models, the same settings and random seed."""
 
+import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
 import gradio as gr
 
-from engine.envs.contract import Message, Reply
+from engine.envs.contract import Message, Prompt, Reply, images_of, messages_of, prompt_text
+from engine.envs.dataset.pictures import MARKER, with_images
 from engine.errors import InputError, LabError
+from engine.images import Image
 from engine.inference.messages import ChatRequest, SamplePromptRequest
 from engine.models.decoding import Decoding
 from engine.seeds import derive_seed
 from ui.context import Context
-from ui.markup import Html, note, policy_label, tag
+from ui.markup import Html, note, policy_label, tag, thumbnails
 from ui.picker import Picker
 
 EMPTY = note("Send a message to both models, or try a prompt from the environment.")
@@ -25,17 +29,27 @@ MAX_MESSAGE_CHARACTERS = 200_000
 class Exchange:
     message: str
     author: str
+    image: Image | None = None
     reply: Reply | None = None
+
+    @cached_property
+    def shown(self) -> Html:
+        return thumbnails([self.image.thumbnail()] if self.image else [])
 
 
 @dataclass
 class Conversation:
     exchanges: list[Exchange] = field(default_factory=list)
 
-    def messages(self, system: str) -> list[Message]:
-        messages = [{"role": "system", "content": system}] if system.strip() else []
+    def prompt(self, system: str, raw: bool) -> Prompt:
+        if raw and any(exchange.image for exchange in self.exchanges):
+            raise InputError("A picture needs the chat template. Turn raw text off in the settings.")
+        if raw:
+            return self.exchanges[-1].message
+        messages: list[Message] = [{"role": "system", "content": system}] if system.strip() else []
         for exchange in self.exchanges:
-            messages.append({"role": "user", "content": exchange.message})
+            asked = [{"role": "user", "content": exchange.message}]
+            messages += with_images(asked, [exchange.image]) if exchange.image else asked
             if exchange.reply:
                 messages.append({"role": "assistant", "content": exchange.reply.text})
         return messages
@@ -46,7 +60,7 @@ class Conversation:
             reply, live = exchange.reply, streaming and exchange is self.exchanges[-1]
             cut = reply is not None and not reply.finished and not live
             bubbles += [
-                tag("div", exchange.message, css="bubble user"),
+                tag("div", exchange.shown, exchange.message, css="bubble user"),
                 tag(
                     "div",
                     tag("small", policy_label(exchange.author), css="muted"),
@@ -66,13 +80,27 @@ def build(context: Context, tab: gr.Tab) -> None:
                 pickers.append(Picker(context, tab, f"{side} model", preferred))
                 panes.append(gr.HTML(EMPTY, elem_id=f"chat-{side.lower()}"))
     problem = gr.HTML(elem_id="chat-problem")
-    message = gr.Textbox("", label="Message", placeholder="Enter sends; Shift+Enter starts a new line.", max_lines=8)
+    with gr.Row(equal_height=True):
+        hint = "Enter sends; Shift+Enter starts a new line."
+        message = gr.Textbox("", label="Message", placeholder=hint, lines=1, max_lines=8, scale=5)
+        picture = gr.Image(
+            label="Picture",
+            type="pil",
+            format="png",
+            image_mode=None,
+            sources=["upload"],
+            height=110,
+            placeholder="For a model that can see",
+            buttons=[],
+            elem_id="picture",
+        )
     with gr.Row():
         send = gr.Button("Send to both", variant="primary", scale=2)
         example = gr.Button("Try an environment prompt")
         clear = gr.Button("Clear")
     with gr.Accordion("Settings for both models", open=False):
         system = gr.Textbox("", label="System prompt", info="Empty leaves it to the model's chat template.")
+        raw = gr.Checkbox(label="Raw text", info="For a base model: it continues the newest message, with no template.")
         with gr.Row():
             temperature = gr.Slider(0, 2, 0.7, step=0.05, label="Temperature", info="0 takes the likeliest token.")
             top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="The share of probability sampled from.")
@@ -88,16 +116,19 @@ def build(context: Context, tab: gr.Tab) -> None:
         try:
             if len(text) > MAX_MESSAGE_CHARACTERS:
                 raise InputError(f"A message can have at most {MAX_MESSAGE_CHARACTERS:,} characters.")
+            image = None if values[picture] is None else Image.of(values[picture])
             choices = [picker.model(values) for picker in pickers]
             talks = [
-                Conversation([*talk.exchanges, Exchange(text, choice.label)])
+                Conversation([*talk.exchanges, Exchange(text, choice.label, image)])
                 for talk, choice in zip(earlier, choices, strict=True)
             ]
-            yield show(talks, streaming=True) | {message: "", problem: ""}
+            yield show(talks, streaming=True) | {message: "", picture: None, problem: ""}
             decoding = Decoding(int(values[length]), values[temperature], values[top_p])
             turn_seed = derive_seed(values[seed] or 0, len(talks[0].exchanges))
             streams = [
-                context.inference.stream(ChatRequest(choice, talk.messages(values[system]), decoding, turn_seed))
+                context.inference.stream(
+                    ChatRequest(choice, talk.prompt(values[system], values[raw]), decoding, turn_seed)
+                )
                 for talk, choice in zip(talks, choices, strict=True)
             ]
             for replies in zip_longest(*streams):
@@ -106,7 +137,7 @@ def build(context: Context, tab: gr.Tab) -> None:
                 yield show(talks, streaming=True)
             yield show(talks) | {state: talks}
         except LabError as error:
-            yield show(earlier) | {message: text, problem: note(str(error), "bad")}
+            yield show(earlier) | {message: text, picture: values[picture], problem: note(str(error), "bad")}
 
     def show(talks: list[Conversation], streaming: bool = False) -> dict[Any, Any]:
         return {pane: talk.view(streaming) for pane, talk in zip(panes, talks, strict=True)}
@@ -119,14 +150,22 @@ def build(context: Context, tab: gr.Tab) -> None:
         """In a new conversation, as the model met such prompts in training."""
         request = SamplePromptRequest(context.config_of(run_id), secrets.randbelow(1000))
         try:
-            system_text, text = next(context.inference.stream(request))
+            prompt = next(context.inference.stream(request))
         except LabError as error:
             return {problem: note(str(error), "bad")}
-        return start_over() | {system: system_text, message: text}
+        instructions = [each for each in messages_of(prompt) if each["role"] == "system"]
+        text, images = (
+            prompt_text([each for each in messages_of(prompt) if each not in instructions]),
+            images_of(prompt),
+        )
+        for number, image in enumerate(images):
+            text = re.sub(rf"\n?{re.escape(str(image))}\n?", "" if number else MARKER, text)
+        shown = {picture: images[0].pixels() if images else None, raw: isinstance(prompt, str)}
+        return start_over() | shown | {system: prompt_text(instructions), message: text}
 
-    inputs = {message, state, system, temperature, top_p, length, seed}
+    inputs = {message, picture, raw, state, system, temperature, top_p, length, seed}
     inputs |= {control for picker in pickers for control in (picker.run, picker.which)}
-    outputs = [*panes, message, system, problem, state]
+    outputs = [*panes, message, picture, raw, system, problem, state]
     sending = gr.on([send.click, message.submit], converse, inputs, outputs, **context.QUIET)
     clear.click(start_over, outputs=outputs, cancels=sending, **context.QUIET)
     example.click(offer_prompt, context.selected, outputs, cancels=sending, **context.QUIET)

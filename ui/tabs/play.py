@@ -1,33 +1,23 @@
 """Play: two policies step the same seeded episode, side by side."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import gradio as gr
 
 from engine.envs.contract import Reply
+from engine.envs.registry import ENVIRONMENTS
 from engine.errors import InputError, LabError
 from engine.inference.messages import PlayersRequest, PlayRequest, Scripted
-from engine.runs.choices import ModelChoice
 from ui.context import Context
 from ui.markup import note
+from ui.match import Match, Player, in_turns, side_by_side
 from ui.move_form import MoveForm
 from ui.picker import Picker
 from ui.play_view import Side
 
 PERSON = "you"
-Player = ModelChoice | Scripted | Reply | None
-
-
-@dataclass
-class Match:
-    """Changed in place, so that the turns played before a cancel are kept."""
-
-    terms: tuple[Any, ...] = ()  # a change to any of them starts the episode again
-    sides: list[Side] = field(default_factory=list)
 
 
 def build(context: Context, tab: gr.Tab) -> None:
@@ -43,6 +33,9 @@ def build(context: Context, tab: gr.Tab) -> None:
     with gr.Row(equal_height=True):
         episode = gr.Number(0, precision=0, label="Episode", info="Each number is a held-out world.", min_width=120)
         greedy = gr.Checkbox(label="Greedy", info="Models take their likeliest token.", min_width=120)
+        versus = gr.Checkbox(
+            label="Play each other", info="One game, in turns; left begins.", visible=False, min_width=120
+        )
         reveal = gr.Checkbox(label="Reveal hidden state", info="What no policy but the oracle sees.", min_width=120)
     with gr.Row():
         step = gr.Button("Step", variant="primary")
@@ -76,26 +69,25 @@ def build(context: Context, tab: gr.Tab) -> None:
             yield {problem: ""}  # the pickers are still being filled, which will bring us back here
             return
         scripted, hint = scripted_and_hint(values[context.selected])
+        game = ENVIRONMENTS[config.env.name].versus
+        is_duel = bool(game) and values[versus]
+        yield {versus: gr.update(visible=bool(game))}
         try:
             if values[episode] is None or values[episode] < 0:
                 raise InputError("Episode: give a whole number from 0 up.")
-            players = [player_of(values, side, scripted, steps) for side in range(len(pickers))]
-            terms = (values[context.selected], values[episode], names)
+            terms = (values[context.selected], values[episode], names, is_duel)
             if again or terms != match.terms:
-                match.terms, match.sides = terms, [Side(label, config.weights) for label, _ in players]
-            sides, streams = match.sides, []
-            for side, (label, player) in zip(sides, players, strict=True):
+                match.terms, match.sides, match.shared = terms, [Side("", config.weights) for _ in names], []
+            waits = [is_duel and side != len(match.shared) % 2 for side in range(len(names))]
+            players = [player_of(values, side, scripted, 0 if waiting else steps) for side, waiting in enumerate(waits)]
+            sides = match.sides
+            for side, (label, _) in zip(sides, players, strict=True):
                 side.label = label
-                acting = None if steps == 0 else player
-                request = PlayRequest(config, values[episode], side.history, acting, steps, values[greedy])
-                streams.append(
-                    context.inference.stream(request) if side.wants_a_scene(acting is not None) else iter(())
-                )
-            yield show(sides, values[reveal]) | {problem: "" if steps == 0 else note("Playing…", "busy")}
-            for scenes in zip_longest(*streams):
-                for side, scene in zip(sides, scenes, strict=True):
-                    if scene:
-                        side.enter(scene)
+            played = config.model_copy(update={"env": config.env.model_copy(update=game)}) if is_duel else config
+            request = PlayRequest(played, values[episode], (), None, steps, values[greedy])
+            for _ in (in_turns if is_duel else side_by_side)(
+                context.inference, match, request, [each for _, each in players]
+            ):
                 yield show(sides, values[reveal]) | {problem: "" if steps == 0 else note("Playing…", "busy")}
             updates = {problem: ""}
             for form, side, (_, which) in zip(forms, sides, names, strict=True):
@@ -109,8 +101,8 @@ def build(context: Context, tab: gr.Tab) -> None:
 
     choosers = [control for picker in pickers for control in (picker.run, picker.which)]
     wiring = {
-        "inputs": {context.selected, episode, greedy, reveal, state, *boxes, *choosers},
-        "outputs": [problem, *(output for form in forms for output in form.outputs), *panes],
+        "inputs": {context.selected, episode, greedy, versus, reveal, state, *boxes, *choosers},
+        "outputs": [problem, versus, *(output for form in forms for output in form.outputs), *panes],
         **context.QUIET,
     }
     moves = [step.click, *(event for form in forms for event in (form.reply.submit, form.play.click))]
@@ -119,5 +111,5 @@ def build(context: Context, tab: gr.Tab) -> None:
         finish.click(partial(advance, None, False), **wiring),
     ]
     restart.click(partial(advance, 0, True), cancels=playing, **wiring)
-    changes = [tab.select, episode.change, reveal.change, *(control.change for control in choosers)]
+    changes = [tab.select, episode.change, versus.input, reveal.change, *(control.change for control in choosers)]
     gr.on(changes, partial(advance, 0, False), trigger_mode="always_last", cancels=playing, **wiring)

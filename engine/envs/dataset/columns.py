@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.envs.contract import Message, Prompt, ToolChat
 from engine.envs.dataset.options import DatasetOptions
+from engine.envs.dataset.pictures import IMAGE_NAMES, entries_of, image_of, with_images
 from engine.errors import ConfigError, InputError
 from engine.settings import suggest
 
@@ -23,6 +25,7 @@ class Example(NamedTuple):
     demonstration: str | None
     row: Mapping[str, Any]
     prompt_was_text: bool
+    task: str | None = None
 
 
 def known_names(options: DatasetOptions) -> set[str]:
@@ -42,8 +45,9 @@ def _plain(name: str) -> str:
 class Columns:
     """The options' columns, found whatever their case, or guessed."""
 
-    def __init__(self, options: DatasetOptions, names: Iterable[str]) -> None:
-        self.options = options
+    def __init__(self, options: DatasetOptions, names: Iterable[str], folder: Path | None = None) -> None:
+        """`folder` is the data's own, where its images are."""
+        self.options, self.folder = options, folder
         self.names = list(names)
         self._by_plain = {_plain(name): name for name in self.names}
         self._in_template = {name: self._find("prompt_template", name) for name in _placeholders(options)}
@@ -60,6 +64,7 @@ class Columns:
             raise ConfigError({"env.prompt_template": problem})
         self.demonstration = self._choose("demonstration_column", ["demonstration"])
         self.group = self._choose("group_column", [])
+        self.image, self.task = self._choose("image_column", IMAGE_NAMES), self._choose("task_column", [])
 
     def chosen(self) -> dict[str, str | None]:
         return {
@@ -67,6 +72,8 @@ class Columns:
             "answer_column": self.answer,
             "demonstration_column": self.demonstration,
             "group_column": self.group,
+            "image_column": self.image,
+            "task_column": self.task,
         }
 
     def example(self, row: Mapping[str, Any]) -> Example:
@@ -80,10 +87,12 @@ class Columns:
             *messages, last = messages
             reply = as_text(last.get("tool_calls") or last.get("content")) or None
             answer, demonstration = answer or reply, demonstration or as_text(last.get("content")) or None
+        if images := [image_of(entry, self.folder) for entry in entries_of(row.get(self.image or ""))]:
+            messages, row = with_images(messages, images), {**row, str(self.image): " ".join(map(str, images))}
         if not any(as_text(message.get("content")) for message in messages if message["role"] != "system"):
             return Example(None, answer, demonstration, row, was_text)
-        prompt = str(content) if was_text and self.options.raw_prompt else self._as_chat(messages, row)
-        return Example(prompt, answer, demonstration, row, was_text)
+        prompt = str(content) if was_text and self.options.raw_prompt and not images else self._as_chat(messages, row)
+        return Example(prompt, answer, demonstration, row, was_text, as_text(row.get(self.task or "")) or None)
 
     def _as_chat(self, messages: list[Message], row: Mapping[str, Any]) -> Prompt:
         if self.options.system_prompt and messages[0]["role"] != "system":

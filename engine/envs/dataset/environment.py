@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from html import escape
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -20,8 +21,18 @@ from engine.envs.contract import (
     prompt_text,
 )
 from engine.envs.dataset.columns import PROMPT_NAMES, Columns, Example, as_text
-from engine.envs.dataset.loading import PREVIEW_ROWS, column_names, comparable, load, read_rows, read_sources
+from engine.envs.dataset.loading import (
+    PREVIEW_ROWS,
+    column_names,
+    comparable,
+    image_files,
+    load,
+    read_rows,
+    read_sources,
+    with_verls_answer,
+)
 from engine.envs.dataset.options import DatasetOptions
+from engine.envs.dataset.pictures import IMAGE_NAMES
 from engine.envs.dataset.tables import newest_revision
 from engine.errors import blaming
 from engine.rewards.extraction import final_answer
@@ -30,12 +41,17 @@ ROWS_SHOWN = 5
 COMMON_ANSWERS = 5
 
 
+def _shown(column: str, cell: Any) -> str:
+    return "(image)" if column.casefold() in IMAGE_NAMES and cell and not isinstance(cell, str) else as_text(cell)
+
+
 class Question(Episode):
     done = False
 
     def __init__(self, example: Example) -> None:
         self.example = example
         self.answer, self.columns, self.prompt_was_text = example.answer, example.row, example.prompt_was_text
+        self.task = example.task
 
     def observe(self) -> Prompt:
         return self.example.prompt or ""
@@ -83,11 +99,21 @@ class Dataset(Environment):
             gaps["demonstrations"] = "Choose a demonstration column"
         return gaps
 
+    @classmethod
+    def side_files(cls, options: DatasetOptions) -> Sequence[Path]:
+        with blaming("env.image_column"):
+            return image_files(options)
+
+    def task_names(self) -> Sequence[str] | None:
+        if self.options.task_column and not self.examples:
+            return None
+        return sorted({example.task for example in self.examples if example.task})
+
     def table(self) -> list[list[str]]:
         with blaming("env.path"):
             rows = read_rows(self.options, self.options.path, self.options.split, ROWS_SHOWN)
         names = column_names(rows)
-        return [names, *([as_text(row.get(name)) for name in names] for row in rows)]
+        return [names, *([_shown(name, row.get(name)) for name in names] for row in rows)]
 
     def prepare(self, fits: Fits, quick: bool) -> list[str]:
         self.examples, self.splits, notes = load(self.options, fits, PREVIEW_ROWS if quick else None)
@@ -114,8 +140,15 @@ class Dataset(Environment):
 
     def episode_from_row(self, row: Mapping[str, Any]) -> Question:
         """The line's own columns fix the problem, so the dataset is never read, and a prompt is optional."""
-        fields = {name: value for name, value in row.items() if name != "completion"}
-        options = self.options.model_copy(update={"demonstration_column": None, "group_column": None})
+        fields = {
+            name: value
+            for name, value in row.items()
+            if name not in ("completion", self.options.image_column, *IMAGE_NAMES)
+        }
+        fields = with_verls_answer(fields)
+        options = self.options.model_copy(
+            update={"demonstration_column": None, "group_column": None, "image_column": None, "task_column": None}
+        )
         prompt = options.prompt_column or PROMPT_NAMES[-1]  # the last guess, so that any other wins
         names = [*fields] if prompt.casefold() in map(str.casefold, fields) else [*fields, prompt]
         return Question(Columns(options, names).example(fields))

@@ -9,6 +9,7 @@ from unicodedata import normalize
 from engine.envs.contract import Fits, Split, prompt_text
 from engine.envs.dataset.columns import Columns, Example, as_text, known_names
 from engine.envs.dataset.options import DatasetOptions
+from engine.envs.dataset.pictures import entries_of, file_named
 from engine.envs.dataset.splitting import Keys, split_rows
 from engine.envs.dataset.tables import Row, read_file, read_hub
 from engine.errors import InputError, blaming
@@ -35,7 +36,7 @@ def load(options: DatasetOptions, fits: Fits, limit: int | None) -> Loaded:
         for example in found:
             if example.prompt is not None:
                 examples.append(example)
-                group = as_text(example.row.get(columns.group or ""))
+                group = as_text(example.row.get(columns.group or columns.image or ""))  # no image on both sides
                 keys.append(Keys(comparable(prompt_text(example.prompt)), comparable(group)))
         ends.append(len(examples))
     # Split first, so that models with other tokenizers hold out the same rows.
@@ -83,7 +84,7 @@ def read_sources(options: DatasetOptions, limit: int | None) -> Iterator[Source]
     for key, source, split in sources:
         with blaming(key):
             rows = read_rows(options, source, split, limit)
-            columns = Columns(options, column_names(rows[:PREVIEW_ROWS]))
+            columns = Columns(options, column_names(rows[:PREVIEW_ROWS]), _folder_of(source))
             examples = [_example(columns, row, number) for number, row in enumerate(rows, start=1)]
         options = options.model_copy(update=columns.chosen())  # a second file must not guess differently
         yield Source(columns, examples)
@@ -98,9 +99,29 @@ def read_rows(options: DatasetOptions, source: str | None, split: str, limit: in
         stream = read_hub(options, split, streaming=limit is not None)
     else:
         raise InputError(f"there is no file {source}")
-    if rows := list(islice(stream, limit)):
+    if rows := list(map(with_verls_answer, islice(stream, limit))):
         return rows
     raise InputError(f"{Path(source).name} has no rows")
+
+
+def image_files(options: DatasetOptions) -> list[Path]:
+    files: set[Path | None] = set()
+    for source in (options.path, options.test_path) if options.image_column and not options.on_hub else ():
+        for row in read_rows(options, source, options.split, None) if source else ():
+            cells = (cell for name, cell in row.items() if comparable(name) == comparable(str(options.image_column)))
+            files |= {file_named(entry, _folder_of(source)) for cell in cells for entry in entries_of(cell)}
+    return sorted(filter(None, files))
+
+
+def _folder_of(source: str | None) -> Path | None:
+    return Path(source).parent if source and Path(source).is_absolute() else None
+
+
+def with_verls_answer(row: Row) -> Row:
+    judge = row.get("reward_model")
+    return (
+        {"ground_truth": judge["ground_truth"], **row} if isinstance(judge, dict) and "ground_truth" in judge else row
+    )
 
 
 def column_names(rows: list[Row]) -> list[str]:

@@ -17,6 +17,12 @@ class DatasetOptions(EnvOptions):
     demonstration_column: str | None = setting(
         None, "Demonstration column", "Good replies, for the warm start. Optional.", widget="column"
     )
+    image_column: str | None = setting(
+        None, "Image column", "Images, or their files’ names. Empty guesses.", widget="column", advanced=True
+    )
+    task_column: str | None = setting(
+        None, "Task column", "Each value gets its own curves and sampling settings.", widget="column", advanced=True
+    )
     system_prompt: str | None = setting(None, "System prompt", "Goes before every prompt that has none.", widget="long")
     prompt_template: str | None = setting(
         None, "Prompt template", "Instead of a prompt column: text with {column} in it.", widget="long"

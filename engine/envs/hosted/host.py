@@ -15,6 +15,7 @@ class Snapshot(NamedTuple):
     prompt: Prompt | None  # None once the episode is done
     answer: str | None
     columns: Mapping[str, Any] | None
+    task: str | None
 
 
 class Host:
@@ -63,4 +64,6 @@ class Host:
 
     def _snapshot(self, handle: int) -> Snapshot:
         episode = self.episodes[handle]
-        return Snapshot(handle, None if episode.done else episode.observe(), episode.answer, episode.columns)
+        return Snapshot(
+            handle, None if episode.done else episode.observe(), episode.answer, episode.columns, episode.task
+        )

@@ -46,7 +46,7 @@ class HostedOptions(EnvOptions):
 class HostedEpisode(Episode):
     def __init__(self, env: "HostedEnvironment", snapshot: Snapshot) -> None:
         self.env, self.snapshot = env, snapshot
-        self.answer, self.columns = snapshot.answer, snapshot.columns
+        self.answer, self.columns, self.task = snapshot.answer, snapshot.columns, snapshot.task
 
     @property
     def done(self) -> bool:
@@ -134,3 +134,6 @@ class HostedEnvironment(Environment):
 
     def figures(self, outcomes: Sequence[Outcome]) -> Mapping[str, float]:
         return self.call("ask", "figures", outcomes)
+
+    def curves(self, outcomes: Sequence[Outcome]) -> Mapping[str, float]:
+        return self.call("ask", "curves", outcomes)

@@ -1,0 +1,80 @@
+"""A row's images: bytes in the file, data URLs, or files in the data's own folder."""
+
+import base64
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from PIL import Image as Pillow
+
+from engine.envs.contract import Message
+from engine.errors import InputError
+from engine.images import Image
+
+MARKER = "<image>"
+IMAGE_NAMES = ("images", "image")
+
+
+def entries_of(cell: Any) -> list[Any]:
+    """One for each image: its bytes, a picture, or text that names it."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    listed = cell if isinstance(cell, list) else [cell]
+    found = [
+        each.get("bytes") or each.get("image") or each.get("path") if isinstance(each, dict) else each
+        for each in listed
+    ]
+    return [each.strip() if isinstance(each, str) else each for each in found if each and each == each]
+
+
+def file_named(entry: Any, folder: Path | None) -> Path | None:
+    if not isinstance(entry, str) or entry.startswith("data:"):
+        return None
+    parts = re.split(r"[\\/]", entry)
+    if folder is None or ".." in parts or not parts[0] or ":" in entry:
+        raise InputError(f"the image {entry[:80]!r} must be a file in the data's own folder, named from there")
+    if not (file := folder.joinpath(*parts)).is_file():
+        raise InputError(f"there is no image {entry[:80]!r} beside the data. An upload brings no other files with it.")
+    return file
+
+
+def image_of(entry: Any, folder: Path | None) -> Image:
+    if isinstance(entry, Pillow.Image):
+        return Image.of(entry)
+    if file := file_named(entry, folder):
+        entry = file.read_bytes()
+    elif isinstance(entry, str):
+        with suppress(ValueError):
+            entry = base64.b64decode(entry.partition(",")[2])
+    image = Image(entry if isinstance(entry, bytes) else b"")
+    _ = image.size  # which refuses anything that is no image
+    return image
+
+
+def with_images(messages: list[Message], images: list[Image]) -> list[Message]:
+    """Each goes where a marker or an empty image part is. With none of those, they open the last user's turn."""
+    split = [message | {"content": _parts(message["content"])} for message in messages]
+    places = [part for message in split for part in message["content"] if part["type"] == "image"]
+    if not places:
+        places = [{"type": "image"} for _ in images]
+        asking = next((message for message in reversed(split) if message["role"] == "user"), split[-1])
+        asking["content"][:0] = places
+    if len(places) != len(images):
+        raise InputError(f"it has {len(images)} images, and its prompt has {len(places)} places for one")
+    for place, image in zip(places, images, strict=True):
+        place["image"] = image
+    return split
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    if isinstance(content, list):
+        return [
+            part
+            for each in content
+            for part in _parts(MARKER if each.get("type") == "image" else each.get("text") or "")
+        ]
+    pieces = filter(None, re.split(f"({MARKER})", str(content)))
+    return [{"type": "image"} if piece == MARKER else {"type": "text", "text": piece} for piece in pieces]
