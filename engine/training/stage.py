@@ -48,6 +48,7 @@ class StageTrainer(Trainer):
     policy: Policy
     schedule: Schedule
     optim: Optimiser
+    optimizer: Any
     validator: Validator | None = None
     step_began = 0.0
 

@@ -69,7 +69,7 @@ class FormatSelection(Environment):
         return self.data.held_out_size(split) if self.data else None
 
     def problem(self, split: Split, index: int) -> Problem:
-        return (self.data or super()).problem(split, index)
+        return self.data.problem(split, index) if self.data else super().problem(split, index)
 
     def identities(self, problem: Problem) -> set[str]:
         return self.data.identities(problem) if self.data else set()
@@ -97,7 +97,7 @@ class FormatSelection(Environment):
         ]
 
     def demonstrated(self) -> Sequence[int]:
-        return (self.data or super()).demonstrated()
+        return self.data.demonstrated() if self.data else super().demonstrated()
 
     def demonstration(self, episode: ImageQuestion) -> str | None:
         return episode.demonstration

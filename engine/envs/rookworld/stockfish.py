@@ -84,7 +84,9 @@ class Stockfish:
                     future.set_result(self._search(engine, fen))
                     break
                 except Exception as error:  # a killed Stockfish shows as one of several, by the moment that it died
-                    engine = engine and engine.close()
+                    if engine:
+                        engine.close()
+                    engine = None
                     if attempt == ATTEMPTS - 1:
                         future.set_exception(WorkError(f"Stockfish failed {ATTEMPTS} times on {fen}: {error}"))
         if engine:
