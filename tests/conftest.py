@@ -23,6 +23,7 @@ os.environ |= {
 }
 
 from engine.envs.registry import ENVIRONMENTS  # noqa: E402
+from engine.errors import InputError  # noqa: E402
 from engine.runs.store import RunStore  # noqa: E402
 from tests import tiny  # noqa: E402
 from ui.cli import main  # noqa: E402
@@ -68,6 +69,16 @@ def browser():
 
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="session")
+def stockfish():
+    from engine.envs.rookworld.stockfish import find_stockfish
+
+    try:
+        return find_stockfish()
+    except InputError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 @pytest.fixture

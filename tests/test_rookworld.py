@@ -1,7 +1,6 @@
 """RookWorld, with a real Stockfish."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from engine.envs.contract import Problem, Reply
 from engine.envs.rookworld import records
 from engine.envs.rookworld.environment import RookWorld
 from engine.envs.rookworld.positions import read_positions, split_of
-from engine.envs.rookworld.stockfish import Stockfish, find_stockfish, mirrored
+from engine.envs.rookworld.stockfish import Stockfish, mirrored
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut
 from engine.rollouts.collector import Response, collect
@@ -29,14 +28,7 @@ from tests.test_runs import wait_until
 from tests.tiny import save_model, task_of, tiny_config, train_here
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "data" / "rookworld-records.txt"
-
-
-@pytest.fixture(autouse=True, scope="module")
-def needs_stockfish():
-    try:
-        find_stockfish()
-    except InputError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+pytestmark = pytest.mark.usefixtures("stockfish")
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +59,7 @@ def test_generated_records_have_their_columns_and_earn_full_marks(env):
     for seed in range(12):
         episode = env.reset(seed)
         record = episode.observe() + env.demonstration(episode)
+        assert episode.picture(reveal=False) != episode.picture(reveal=True)
         layers = episode.step(Reply(env.demonstration(episode))).layers
         assert {*layers.values()} == {1, None} and (layers["next_state"] is None) == (episode.task == "policy")
         if episode.task == "policy":

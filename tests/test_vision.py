@@ -189,6 +189,16 @@ def test_a_spreadsheet_names_image_files_which_the_run_keeps_and_never_splits(mo
             store.create(dataset_config(model, tmp_path / "rows.csv"))
 
 
+def test_a_column_called_image_can_be_ignored(model, tmp_path, store):
+    (tmp_path / "rows.csv").write_text(
+        "image,question,answer\n" + "".join(f"debian:{n},Why {n}?,1\n" for n in range(9))
+    )
+    with pytest.raises(InputError, match="image_column to none"):
+        store.create(dataset_config(model, tmp_path / "rows.csv"))
+    run = store.create(dataset_config(model, tmp_path / "rows.csv", env__image_column="none"))
+    assert not images_of(task_of(run.config).env.reset(0).observe())
+
+
 def test_a_photo_is_seen_upright_and_on_white():
     exif = Pillow.Exif()
     exif[0x0112] = 6

@@ -25,7 +25,7 @@ def score_file(task: Task, path: Path) -> Iterator[dict[str, Any]]:
                     episode, reply = _read_line(task, line, cleanup)
                 except InputError as error:
                     raise InputError(f"{path}, line {number}: {error}") from None
-                requests.append(Request(episode, episode.observe(), 0))
+                requests.append(Request(episode, episode.observe(), 0, group=number))
                 responses.append(Response(reply))
             try:
                 turns = take_turns(task, requests, responses)

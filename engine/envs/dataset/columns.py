@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from engine.envs.contract import Message, Prompt, ToolChat
 from engine.envs.dataset.options import DatasetOptions
-from engine.envs.dataset.pictures import IMAGE_NAMES, entries_of, image_of, with_images
+from engine.envs.dataset.pictures import IMAGE_NAMES, NO_IMAGES, entries_of, image_of, with_images
 from engine.errors import ConfigError, InputError
 from engine.settings import suggest
 
@@ -64,7 +64,8 @@ class Columns:
             raise ConfigError({"env.prompt_template": problem})
         self.demonstration = self._choose("demonstration_column", ["demonstration"])
         self.group = self._choose("group_column", [])
-        self.image, self.task = self._choose("image_column", IMAGE_NAMES), self._choose("task_column", [])
+        self.task = self._choose("task_column", [])
+        self.image = None if options.image_column == NO_IMAGES else self._choose("image_column", IMAGE_NAMES)
 
     def chosen(self) -> dict[str, str | None]:
         return {
@@ -72,7 +73,7 @@ class Columns:
             "answer_column": self.answer,
             "demonstration_column": self.demonstration,
             "group_column": self.group,
-            "image_column": self.image,
+            "image_column": self.image or self.options.image_column,
             "task_column": self.task,
         }
 

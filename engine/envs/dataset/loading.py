@@ -105,12 +105,16 @@ def read_rows(options: DatasetOptions, source: str | None, split: str, limit: in
 
 
 def image_files(options: DatasetOptions) -> list[Path]:
-    files: set[Path | None] = set()
-    for source in (options.path, options.test_path) if options.image_column and not options.on_hub else ():
-        for row in read_rows(options, source, options.split, None) if source else ():
-            cells = (cell for name, cell in row.items() if comparable(name) == comparable(str(options.image_column)))
-            files |= {file_named(entry, _folder_of(source)) for cell in cells for entry in entries_of(cell)}
-    return sorted(filter(None, files))
+    column = comparable(options.image_column or "")
+
+    def named_in(source: str, limit: int | None) -> set[Path]:
+        rows = read_rows(options, source, options.split, limit)
+        cells = (cell for row in rows for name, cell in row.items() if comparable(name) == column)
+        return {file for cell in cells for entry in entries_of(cell) if (file := file_named(entry, _folder_of(source)))}
+
+    sources = filter(None, (options.path, options.test_path) if column and not options.on_hub else ())
+    # A file that holds its images is large, and is not read to its end for nothing.
+    return sorted(file for source in sources if named_in(source, PREVIEW_ROWS) for file in named_in(source, None))
 
 
 def _folder_of(source: str | None) -> Path | None:

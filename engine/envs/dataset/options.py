@@ -18,7 +18,11 @@ class DatasetOptions(EnvOptions):
         None, "Demonstration column", "Good replies, for the warm start. Optional.", widget="column"
     )
     image_column: str | None = setting(
-        None, "Image column", "Images, or their files’ names. Empty guesses.", widget="column", advanced=True
+        None,
+        "Image column",
+        "Images, or their files’ names. Empty guesses; none is off.",
+        widget="column",
+        advanced=True,
     )
     task_column: str | None = setting(
         None, "Task column", "Each value gets its own curves and sampling settings.", widget="column", advanced=True

@@ -15,6 +15,8 @@ from engine.images import Image
 
 MARKER = "<image>"
 IMAGE_NAMES = ("images", "image")
+NO_IMAGES = "none"
+_OR_IGNORE = f"To ignore the column, set env.image_column to {NO_IMAGES}."
 
 
 def entries_of(cell: Any) -> list[Any]:
@@ -35,9 +37,11 @@ def file_named(entry: Any, folder: Path | None) -> Path | None:
         return None
     parts = re.split(r"[\\/]", entry)
     if folder is None or ".." in parts or not parts[0] or ":" in entry:
-        raise InputError(f"the image {entry[:80]!r} must be a file in the data's own folder, named from there")
+        raise InputError(
+            f"the image {entry[:80]!r} must be a file in the data's own folder, named from there. {_OR_IGNORE}"
+        )
     if not (file := folder.joinpath(*parts)).is_file():
-        raise InputError(f"there is no image {entry[:80]!r} beside the data. An upload brings no other files with it.")
+        raise InputError(f"there is no image {entry[:80]!r} beside the data (an upload brings none). {_OR_IGNORE}")
     return file
 
 

@@ -36,7 +36,7 @@ class ChooseMove(Episode):
 
     def picture(self, reveal: bool) -> str:
         best = self.stockfish.analyse(self.board).best if reveal and any(self.board.legal_moves) else None
-        return _drawn(self.board, best, "green")
+        return _drawn(self.board, best)
 
     def moves(self) -> list[Move]:
         named = sorted((self.board.san(move), move.uci()) for move in self.board.legal_moves)
@@ -74,10 +74,9 @@ class PredictMove(Episode):
         return Outcome(NOT_APPLICABLE | layers, given and given.fen, {"next_state": layers["next_state"]})
 
     def picture(self, reveal: bool) -> str:
-        return _drawn(chess.Board(transition(self.board, self.move).fen) if reveal else self.board, self.move, "blue")
+        return _drawn(chess.Board(transition(self.board, self.move).fen) if reveal else self.board, self.move)
 
 
-def _drawn(board: chess.Board, arrow: str | None, colour: str) -> str:
-    squares = [chess.parse_square(arrow[start : start + 2]) for start in (0, 2)] if arrow else None
-    arrows = [chess.svg.Arrow(*squares, color=colour)] if squares else []
+def _drawn(board: chess.Board, arrow: str | None) -> str:
+    arrows = [(chess.parse_square(arrow[:2]), chess.parse_square(arrow[2:4]))] if arrow else []
     return str(chess.svg.board(board, arrows=arrows, lastmove=board.peek() if board.move_stack else None))
