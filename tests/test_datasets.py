@@ -169,9 +169,9 @@ def test_tools_and_template_arguments_apply_in_every_feature(tmp_path, store, mo
     def spy(module, function):
         real = getattr(module, function)
 
-        def spying(policy, prompts, *rest):
+        def spying(policy, prompts, *rest, **options):
             seen.setdefault(module, set()).update(policy.encoder.tokenizer.decode(ids).split("|")[0] for ids in prompts)
-            return real(policy, prompts, *rest)
+            return real(policy, prompts, *rest, **options)
 
         monkeypatch.setattr(module, function, spying)
 

@@ -1,7 +1,6 @@
 """Prompts become the same tokens everywhere, and a reply ends where the model ends it."""
 
 import pytest
-import torch
 
 from engine.envs.contract import Problem
 from engine.envs.registry import make_environment
@@ -19,6 +18,7 @@ from engine.rollouts.model_actor import model_actor
 from engine.runs.choices import base_choice, choose
 from engine.training.batches import BatchSource, Row
 from engine.training.memory_plan import MemoryPlan
+from engine.training.schedule import Schedule
 from engine.training.trainer import GrpoTrainer
 from tests.tiny import (
     BOS,
@@ -96,12 +96,12 @@ def test_the_real_end_token_is_trained_on_and_padding_is_not(model, store, space
     config = tiny_config(model, env__name="spaces", train__beta=0.0)
     run, policy = store.create(config), with_random_adapter(load_base(model, "cpu", "fp32"))
     assert policy.encoder.tokenizer.pad_token_id == EOS
-    trainer = GrpoTrainer(run, policy, BatchSource(run, task_of(config), None), MemoryPlan(2, 1, False))
-    batch = trainer._as_tensors([Row([0, 5], [7, EOS], True, 1.0), Row([0, EOS, 6], [7, 8, 9, EOS], True, -1.0)])
+    trainer = GrpoTrainer(run, policy, BatchSource(run, None, None), MemoryPlan(2, 1, False), Schedule(1))
+    batch = trainer._as_tensors(
+        [Row([0, 5], [7, EOS], True, 1.0, 1.0), Row([0, EOS, 6], [7, 8, 9, EOS], True, -1.0, 1.0)]
+    )
     assert batch["completion_mask"].tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
-    assert batch["prompt_mask"].tolist() == [[0, 1, 1], [1, 1, 1]]
-    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], dim=1) for part in ("ids", "mask"))
-    logprobs, *_ = trainer._get_per_token_logps_and_entropies(None, ids, mask, 4)
+    logprobs, _ = trainer._logprobs(policy, batch["rows"])
     assert (logprobs != 0).int().tolist() == batch["completion_mask"].tolist()
 
 
