@@ -14,7 +14,7 @@ def test_stages_are_edited_in_the_form_and_marked_on_the_charts(browser, model, 
         page = open_page(browser, url)
         page.get_by_role("combobox", name="Preset").click()
         page.get_by_role("option", name="lifestack-cpu").click()
-        expect(field(page, "train.max_steps").locator("input")).to_have_value("50")
+        expect(field(page, "train.max_steps").locator("input")).to_have_value("30")
         unfold(page, "Curriculum", "Warm start", "Evaluation", "Sampling")
         for row in range(3):
             page.locator(f"#stages [data-row='{row}'][data-col='1']").last.dblclick()
