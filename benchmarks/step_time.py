@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks.contenders import MARK
 from benchmarks.workload import SHAPES, save_model_that_never_stops
-from engine.hardware import describe_hardware
+from engine.hardware import describe_hardware, find_gpu
 from engine.processes import start_module
 
 
@@ -69,18 +69,21 @@ def main() -> None:
     parser.add_argument("--shape", choices=list(SHAPES), default="long-prompts")
     parser.add_argument("--steps", type=int, default=3, help="the first is warm-up")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[16, 4, 1], help="TRL's, to try")
+    parser.add_argument("--checkpointing", nargs="+", default=["auto", "on", "off"], help="ours, to try")
     options = parser.parse_args()
     print(f"{options.model}, {SHAPES[options.shape]}, {describe_hardware()}", flush=True)
 
     with tempfile.TemporaryDirectory() as model:
         save_model_that_never_stops(options.model, model)
         job = (model, options.shape, options.steps)
-        ours = {mode: measure("GRPO Lab", *job, gradient_checkpointing=mode) for mode in ("auto", "on", "off")}
+        ours = {mode: measure("GRPO Lab", *job, gradient_checkpointing=mode) for mode in options.checkpointing}
         stock = [
             measure("TRL", *job, micro_batch=micro_batch, autocast=autocast)
             for micro_batch in options.micro_batches
             for autocast in (True, False)
         ]
+        if find_gpu():
+            stock.append(measure("TRL", *job, micro_batch=options.micro_batches[0], autocast=True, continuous=True))
     if len({each.tokens for each in [*ours.values(), *stock]}) > 1:
         raise RuntimeError("The token counts differ, so the times cannot be compared.")
     fastest = min(stock, key=lambda each: median(each.steps))
