@@ -8,7 +8,8 @@ from typing import Any
 
 import tomli_w
 
-from engine.config import LENGTHS, RunConfig, parse_config
+from engine.config import RunConfig, parse_config
+from engine.config_sections import LENGTHS
 from engine.envs.dataset.tables import SUFFIXES
 from engine.errors import InputError
 from engine.rewards.registry import BUILT_IN, split_key

@@ -5,7 +5,8 @@ import re
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from engine.config import RunConfig, Stage
+from engine.config import RunConfig
+from engine.config_sections import Stage
 from engine.envs.contract import Problem, Prompt, Reply, ToolChat, images_of
 from engine.envs.registry import make_environment
 from engine.rewards.scorer import Scorer

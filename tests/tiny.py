@@ -7,8 +7,8 @@ import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from engine.config import Lora
 from engine.config_files import config_from_keys
+from engine.config_sections import Lora
 from engine.envs.contract import Environment, EnvOptions, Episode, Layer, Outcome, Problem
 from engine.envs.rhythm import policies, prompt
 from engine.envs.rhythm.environment import Rhythm

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from contextlib import closing
 from itertools import count, islice
 
-from engine.config import Eval
+from engine.config_sections import Eval
 from engine.envs.contract import Problem, Reply, images_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.trials import Attempt, Case, Trial

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from engine.config import Eval
+from engine.config_sections import Eval
 from engine.evaluation.statistics import Interval, Tally
 from engine.evaluation.trials import PolicyScore
 

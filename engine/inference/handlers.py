@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
-from engine.config import Eval, RunConfig
+from engine.config import RunConfig
+from engine.config_sections import Eval
 from engine.envs.contract import Episode, Problem, Reply, images_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut

@@ -26,7 +26,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from engine.config import Lora
+from engine.config_sections import Lora
 from engine.errors import InputError
 from engine.models.attention import language_model
 from engine.models.policy import Policy

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.config import Sampling
+from engine.config_sections import Sampling
 
 
 @dataclass(frozen=True)

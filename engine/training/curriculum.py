@@ -6,7 +6,7 @@ Each change is a line in the run's curriculum log, which is all that a resume ne
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
-from engine.config import Stage
+from engine.config_sections import Stage
 from engine.runs.files import append_record, read_records, rewind_log
 from engine.runs.run import Run
 from engine.task import Span, Task

@@ -9,7 +9,7 @@ import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer import OPTIMIZER_NAME
 
-from engine.config import Optimiser
+from engine.config_sections import Optimiser
 from engine.errors import InputError, Stopped
 from engine.models.all_weights import refresh_working_copy, save_weights
 from engine.models.policy import Policy

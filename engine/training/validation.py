@@ -7,7 +7,7 @@ import time
 from statistics import fmean
 from typing import Any
 
-from engine.config import Eval
+from engine.config_sections import Eval
 from engine.evaluation.held_out import HeldOut
 from engine.evaluation.statistics import difference
 from engine.rollouts.collector import collect

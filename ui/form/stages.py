@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from engine.config import Stage
+from engine.config_sections import Stage
 from engine.errors import ConfigError
 
 COLUMNS = list(Stage.model_fields)

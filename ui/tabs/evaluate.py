@@ -5,8 +5,8 @@ from typing import Any
 
 import gradio as gr
 
-from engine.config import Eval, Sampling
 from engine.config_files import preset_names, settings_of
+from engine.config_sections import Eval, Sampling
 from engine.errors import LabError
 from engine.evaluation.comparison import Comparison, with_changes
 from engine.evaluation.stored import reusable_evaluation
