@@ -33,7 +33,7 @@ ACTIONS = {
     "scan": Kind(2, ("subtract_background",)),
     "fit": Kind(2, ("subtract_background",), {"mass": MASS}),
     "test_significance": Kind(1, ("fit",)),
-    "measure_spin": Kind(2, ("fit",)),
+    "measure_spin": Kind(2, ("test_significance",)),
     "claim": Kind(0, (), {"mass": MASS, "channel": tuple(CHANNELS), "spin": (0, 1, 2), "confidence": CONFIDENCE}),
     "report_null": Kind(0, (), {"confidence": CONFIDENCE}),
 }
