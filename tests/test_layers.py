@@ -211,7 +211,7 @@ def test_a_think_tag_that_the_template_opens_counts_as_the_replys(tmp_path, stor
     assert scores_for(config, [{"question": "?", "completion": "x</think>4"}], tmp_path) == [{"tag_format": 1}]
 
     reply = [*tokenizer("x</think>4", add_special_tokens=False)["input_ids"], END_OF_TURN]
-    monkeypatch.setattr(model_actor, "sample", lambda _, prompts, *__: [reply] * len(prompts))
+    monkeypatch.setattr(model_actor, "sample", lambda _, prompts, *__, cache: [reply] * len(prompts))
     assert train_here(store, config).metrics()[0]["rewards/tag_format/mean"] == 1
 
 
