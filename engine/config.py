@@ -36,6 +36,9 @@ class RunConfig(Settings):
         "Gradient checkpointing",
         "Recompute activations: far less memory, for about a fifth more time.",
     )
+    torch_compile: Literal["auto", "on", "off"] = setting(
+        "auto", "Compile", "Fuse the model's small operations with torch.compile: faster steps after a slower first."
+    )
     env: SerializeAsAny[EnvOptions]
     rewards: dict[str, float] = Field(default_factory=dict, validate_default=True)
     layers: LayerOptions = Field(LayerOptions(), validate_default=True)

@@ -1,12 +1,24 @@
 """Who may use the app. Starting a run means running code, so it is for the machine's owner."""
 
 import secrets
+from typing import Any
 
+import gradio as gr
 from starlette.datastructures import Headers
+from starlette.middleware import Middleware
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from engine.runs.store import RunStore
+
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+
+
+def protect(page: gr.Blocks, store: RunStore, host: str, share: bool) -> dict[str, Any]:
+    """Arguments for the page's launch."""
+    if host in LOOPBACK and not share:
+        return {"app_kwargs": {"middleware": [Middleware(OwnPagesOnly)]}}
+    return {"auth": new_login()}
 
 
 class OwnPagesOnly:

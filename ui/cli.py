@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--host", help="default: 127.0.0.1; any other address gets a password")
     serve.add_argument("--port", type=int, help="default: the first free port from 7860")
     serve.add_argument("--open", dest="open_browser", action="store_true", help="open it in the browser")
+    serve.add_argument("--share", action="store_true", help="also serve through a public Gradio link, with a password")
     add("check", "check", "Preflight: will this run learn, and will it fit?", "config", "set", "json")
     train = add("train", "train", "Train to the end. The first line printed is the run's id.", "config", "set")
     train.add_argument(

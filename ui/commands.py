@@ -36,10 +36,10 @@ from ui.terminal import print_evaluation, print_preflight, print_table, watch
 from ui.wording import phase_and_count
 
 
-def serve(host: str | None, port: int | None, open_browser: bool) -> None:
+def serve(host: str | None, port: int | None, open_browser: bool, share: bool) -> None:
     from ui.server import serve
 
-    serve(host, port, open_browser)
+    serve(host, port, open_browser, share)
 
 
 def train(source: str, overrides: list[str], sweep: list[str]) -> int:

@@ -6,14 +6,13 @@ import threading
 from pathlib import Path
 
 import gradio as gr
-from starlette.middleware import Middleware
 
 from engine.envs.dataset.tables import MAX_BYTES
 from engine.errors import InputError
 from engine.inference.client import Inference
 from engine.runs.engine_thread import EngineThread
 from engine.runs.store import RunStore
-from ui.access import LOOPBACK, OwnPagesOnly, new_login
+from ui.access import LOOPBACK, protect
 from ui.page import build_page
 
 THEME = gr.themes.Default(
@@ -21,7 +20,7 @@ THEME = gr.themes.Default(
 ).set(body_text_color_subdued="#6b7280", body_text_color_subdued_dark="#a1a1aa", block_info_text_color="#6b7280")
 
 
-def serve(host: str | None = None, port: int | None = None, open_browser: bool = False) -> None:
+def serve(host: str | None = None, port: int | None = None, open_browser: bool = False, share: bool = False) -> None:
     host = host or os.environ.get("GRADIO_SERVER_NAME") or LOOPBACK[0]
     store = RunStore()
     inference = Inference(store)
@@ -30,13 +29,12 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
         _, url, _ = page.launch(
             server_name=host,
             server_port=port,
-            auth=None if host in LOOPBACK else new_login(),
-            app_kwargs={"middleware": [Middleware(OwnPagesOnly)] if host in LOOPBACK else []},
+            **protect(page, store, host, share),
             max_file_size=MAX_BYTES,
             inbrowser=open_browser,
             prevent_thread_lock=True,
             quiet=True,
-            share=False,
+            share=share,
             run_history=False,  # it would record the token box
             ssr_mode=False,
             footer_links=[],
