@@ -31,6 +31,9 @@ class RunConfig(Settings):
     precision: Literal["auto", "bf16", "fp32"] = setting(
         "auto", "Precision", "Of the frozen weights. Auto takes bf16 where the hardware is fast at it."
     )
+    quantization: Literal["auto", "none", "4bit"] = setting(
+        "auto", "Quantisation", "4bit is QLoRA. Auto takes it only if the weights would fill half the memory."
+    )
     gradient_checkpointing: Literal["auto", "on", "off"] = setting(
         "auto",
         "Gradient checkpointing",
@@ -66,6 +69,13 @@ class RunConfig(Settings):
         if "stages" in info.data and curriculum.start_stage > (count := max(1, len(info.data["stages"]))):
             raise _KeyedError("start_stage", f"the last stage is {count}")
         return curriculum
+
+    @field_validator("lora")
+    @classmethod
+    def _quantised_weights_are_frozen(cls, lora: Lora, info: ValidationInfo) -> Lora:
+        if lora.all_weights and info.data.get("quantization") == "4bit":
+            raise _KeyedError("all_weights", "4-bit weights cannot be trained. Set quantization to none, or use LoRA.")
+        return lora
 
     @field_validator("env", mode="before")
     @classmethod

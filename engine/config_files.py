@@ -13,6 +13,7 @@ from engine.config_sections import LENGTHS
 from engine.envs.dataset.tables import SUFFIXES
 from engine.errors import InputError
 from engine.rewards.registry import BUILT_IN, split_key
+from engine.runs.files import write_text
 from engine.settings import suggest
 
 PRESETS = Path(__file__).parent / "presets"
@@ -55,6 +56,11 @@ def stored_config(file: Path) -> RunConfig:
     """A run's own, whose data and code are beside it."""
     values = flatten(tomllib.loads(file.read_text(encoding="utf-8")))
     return parse_config(_nest(_with_absolute_folders(values, file.parent, INPUT_KEYS)))
+
+
+def store_setting(file: Path, key: str, value: str) -> None:
+    """Write what auto chose into a run's own config, where it holds for the run's life."""
+    write_text(file, tomli_w.dumps(tomllib.loads(file.read_text(encoding="utf-8")) | {key: value}))
 
 
 def with_paths(config: RunConfig, change: Callable[[str], str], keys: Sequence[str] = PATH_KEYS) -> RunConfig:

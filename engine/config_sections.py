@@ -14,7 +14,7 @@ MAX_STEPS = 10**7
 LENGTHS = ("max_steps", "epochs", "max_minutes")
 TRACKERS = ("tensorboard", "wandb", "trackio")
 Mode = Literal["auto", "decisions", "episodes"]
-Optimiser = Literal["adamw_torch_fused", "adamw_torch", "adafactor", "sgd", "muon"]
+Optimiser = Literal["adamw_torch_fused", "adamw_torch", "adamw_8bit", "adafactor", "sgd", "muon"]
 SCHEDULE = re.compile(r"constant|(linear|cosine)( to -?\d{1,6}(\.\d+)?)?")
 
 
@@ -84,7 +84,7 @@ class Train(Settings):
         "linear", "Rate schedule", "How the rate falls after warm-up."
     )
     warmup_ratio: float = setting(0.0, "Warm-up share", "The share of steps over which the rate rises.", ge=0, lt=1)
-    optim: Optimiser = setting("adamw_torch_fused", "Optimiser", "Fused AdamW is the same as AdamW, but faster.")
+    optim: Optimiser = setting("adamw_torch_fused", "Optimiser", "Fused AdamW is the fastest; 8-bit saves memory.")
     weight_decay: float = setting(0.0, "Weight decay", "Pulls the adapter's weights towards zero.", ge=0, le=1)
     max_grad_norm: float = setting(1.0, "Gradient clip", "A larger gradient is scaled down; 0 is off.", ge=0)
     beta: float = setting(0.04, "KL weight (β)", "Holds the model near its start; 0 is off, and faster.", ge=0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-GPU_PRESET_BYTES = 20 * 2**30
+GPU_PRESET_BYTES = 14 * 2**30  # a T4 has a little under 15
 
 
 class Gpu(NamedTuple):

@@ -24,6 +24,7 @@ def rehearse(reporter: Reporter) -> None:
     from engine.training.stage import run_stage
     from engine.training.validation import validation_size
 
+    pipeline.fix_quantization(reporter)
     run, config = reporter.run, reporter.run.config
     with closing(Task(config)) as task:
         base = pipeline.load_for(reporter, task)

@@ -22,18 +22,21 @@ def policy_for(choice: ModelChoice, training: bool) -> Policy:
     torch.set_num_threads(1 if training else ALL_THREADS)
     with _loading:
         device = choose_device(choice.device)
-        key = (choice.model, device.type, choice.precision, training and device.type == "cuda")
+        quantization = "4bit" if getattr(choice, "quantization", None) == "4bit" else "none"
+        key = (choice.model, device.type, choice.precision, quantization, training and device.type == "cuda")
         return _base(*key)(choice).with_template(choice.template_arguments)
 
 
 @lru_cache(maxsize=2)
-def _base(model: str, device: str, precision: str, spare_the_gpu: bool) -> Callable[[ModelChoice], Policy]:
+def _base(
+    model: str, device: str, precision: str, quantization: str, spare_the_gpu: bool
+) -> Callable[[ModelChoice], Policy]:
     """Returns the base's own cache of adapters, so that they leave memory together."""
-    base = load_base(model, "cpu" if spare_the_gpu else device, precision)
+    base = load_base(model, "cpu" if spare_the_gpu else device, precision, quantization)
     if spare_the_gpu:
         room = GPU_SHARE_WHILE_TRAINING * total_memory(torch.device(device))
         if base.model.get_memory_footprint() <= room:
-            base = load_base(model, device, precision)
+            base = load_base(model, device, precision, quantization)
     kept = lru_cache(maxsize=8)(lambda adapter: with_adapter(base, adapter))
 
     def adapted(choice: ModelChoice) -> Policy:

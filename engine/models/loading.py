@@ -1,21 +1,35 @@
 """Loading a base model from a folder or the Hub."""
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+import json
+from pathlib import Path
 
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from engine.backends.quantization import WEIGHTS_SHARE, four_bit_arguments, keep_trainable
+from engine.config import RunConfig
 from engine.errors import InputError
 from engine.models.attention import IMPLEMENTATION, why_not_fast
-from engine.models.devices import choose_device, choose_dtype
+from engine.models.devices import choose_device, choose_dtype, total_memory
 from engine.models.encoding import load_encoder
 from engine.models.policy import Policy
 from engine.models.vision import Vision
+from engine.runs.run import Run
 
 
-def load_base(name: str, device: str = "auto", precision: str = "auto") -> Policy:
+def load_base(name: str, device: str = "auto", precision: str = "auto", quantization: str = "none") -> Policy:
     """The frozen model, with dropout off and none of its checkpoint's sampling settings."""
     target = choose_device(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours seldom repeat
     config, encoder = AutoConfig.from_pretrained(name, trust_remote_code=False), load_encoder(name)
+    weight_files(name, config)
     text_config = config.get_text_config() if encoder.images else config
     for key, value in text_config.to_dict().items():
         if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
@@ -23,15 +37,59 @@ def load_base(name: str, device: str = "auto", precision: str = "auto") -> Polic
     plain_reason = why_not_fast(text_config)
     if plain_reason and encoder.images:
         raise InputError(f"model: images need the shared-prefix path, and {plain_reason}.")
+    dtype = choose_dtype(precision, target)
     model = (AutoModelForImageTextToText if encoder.images else AutoModelForCausalLM).from_pretrained(
         name,
         config=config,
-        dtype=choose_dtype(precision, target),
+        dtype=dtype,
         attn_implementation=None if plain_reason else IMPLEMENTATION,
         trust_remote_code=False,
+        use_safetensors=True,
+        **four_bit_arguments(dtype, target) if quantization == "4bit" else {},
     )
     model.requires_grad_(False).to(target)
+    keep_trainable(model)
     model.generation_config = GenerationConfig(
         bos_token_id=encoder.tokenizer.bos_token_id, eos_token_id=sorted(encoder.stop_ids)
     )
     return Policy(model, encoder, plain_reason, Vision(model, encoder.images) if encoder.images else None)
+
+
+def load_for_run(run: Run) -> Policy:
+    """The base as the run trains on it. A run that auto gave 4 bits has that written into its config."""
+    config = run.config
+    base = load_base(config.model, config.device, config.precision, config.quantization)
+    return base.with_template(config.env.template_arguments)
+
+
+def needs_four_bits(config: RunConfig) -> bool:
+    """What auto goes by: 4-bit is slower and less exact, so it is for weights that would crowd out training."""
+    device = choose_device(config.device)
+    if config.lora.all_weights or device.type == "mps":
+        return False
+    model_config = AutoConfig.from_pretrained(config.model, trust_remote_code=False)
+    stored = sum(file.stat().st_size for file in weight_files(config.model, model_config))
+    loaded = stored * choose_dtype(config.precision, device).itemsize / (model_config.dtype or torch.float32).itemsize
+    is_quantised_already = hasattr(model_config, "quantization_config")
+    return not is_quantised_already and loaded > WEIGHTS_SHARE * total_memory(device)
+
+
+def weight_files(name: str, config: PreTrainedConfig) -> list[Path]:
+    """Refuses pickles. Even with use_safetensors, transformers has the Hub convert them, or follows an index."""
+
+    def find(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+    own = getattr(config, "transformers_weights", None)
+    first = find(own) if own else find(SAFE_WEIGHTS_NAME) or find(SAFE_WEIGHTS_INDEX_NAME)
+    files = [first]
+    if first and first.endswith(".index.json"):
+        shards = set(json.loads(Path(first).read_bytes())["weight_map"].values())
+        files = [find(shard) if shard.endswith(".safetensors") else None for shard in sorted(shards)]
+    if not all(file and file.endswith(".safetensors") for file in files):
+        raise InputError(
+            f"model: {name} does not have all its weights as safetensors files. Other formats, like pytorch_model.bin, "
+            "are pickles, which can run code, so they are never loaded. If you trust it, load it with transformers "
+            "and call save_pretrained."
+        )
+    return [Path(str(file)) for file in files]

@@ -5,6 +5,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from engine.backends.quantization import is_quantised
+from engine.config_files import store_setting
 from engine.errors import InputError
 from engine.evaluation.comparison import Comparison
 from engine.evaluation.evaluate import evaluate
@@ -12,11 +14,12 @@ from engine.evaluation.held_out import evaluation_size
 from engine.models.adapters import with_adapter, with_new_adapter
 from engine.models.all_weights import load_like, save_weights, with_all_weights
 from engine.models.decoding import Decoding
-from engine.models.loading import load_base
+from engine.models.loading import load_for_run, needs_four_bits
 from engine.models.policy import Policy
 from engine.rollouts.model_actor import model_actor
 from engine.runs.choices import ModelChoice, choose
 from engine.runs.files import atomically, rewind_log
+from engine.runs.run import Run
 from engine.settling import check_gaps
 from engine.task import Task
 from engine.training import budget
@@ -32,6 +35,7 @@ from engine.training.warm_start import WarmStartTrainer
 
 
 def train_run(reporter: Reporter) -> None:
+    fix_quantization(reporter)
     run, config = reporter.run, reporter.run.config
     with closing(Task(config)) as task:
         base = load_for(reporter, task)
@@ -50,6 +54,15 @@ def train_run(reporter: Reporter) -> None:
             )
 
 
+def fix_quantization(reporter: Reporter) -> None:
+    """Auto chooses before anything is trained, and never again: an adapter belongs with the weights that it met."""
+    run = reporter.run
+    has_begun = run.start_adapter.exists() or run.checkpoints("warm_start")
+    if run.config.quantization == "auto" and not has_begun and needs_four_bits(run.config):
+        store_setting(run.folder / "config.toml", "quantization", "4bit")
+        reporter.run = Run(run.folder)
+
+
 def load_for(reporter: Reporter, task: Task) -> Policy:
     """Prepare the task, and load the base model."""
     config = reporter.run.config
@@ -57,11 +70,12 @@ def load_for(reporter: Reporter, task: Task) -> Policy:
     check_gaps(config, task.env)
     too_few = config.eval.episodes and not evaluation_size(task)
     reporter.record_notes([*task.notes, *(["Too few rows are held out to evaluate on."] if too_few else [])])
-    base = load_base(config.model, config.device, config.precision).with_template(config.env.template_arguments)
+    base = load_for_run(reporter.run)
     reporter.record_setup(
         {
             "device": base.device.type,
             "precision": str(base.model.dtype).removeprefix("torch."),
+            **({"quantization": "4-bit NF4"} if is_quantised(base.model) else {}),
             "path": "shared-prefix fast path" if base.fast else f"plain path, as {base.plain_reason}",
         }
     )

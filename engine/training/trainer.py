@@ -59,6 +59,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             disable_dropout=True,
             router_aux_loss_coef=0.0,
         )
+        exact = {weight: weight.data for weight in policy.trained_model.parameters() if weight.requires_grad}
         # With β > 0, TRL copies an adapter as it is now, the run's start, to be the KL reference.
         super().__init__(
             model=policy.trained_model,
@@ -68,6 +69,8 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             reward_funcs=source.sample,  # TRL insists on one; only the methods replaced below would call it
         )
         self.beta = train.beta
+        for weight, data in exact.items():  # over 4 bits TRL casts adapters to bf16, where small updates round away
+            weight.data = data
 
     def training_step(self, model: Any, placeholder: Any, num_items_in_batch: Any = None) -> Tensor:
         """Trainer makes a step's last update, so that its steps and checkpoints are ours. Any others are made here."""
