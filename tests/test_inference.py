@@ -84,3 +84,14 @@ def test_an_error_or_a_death_costs_one_request(inference, finished_run):
         list(stream)
     inference._process.wait()
     assert len(list(inference.stream(PlayRequest(finished_run.config, 0, (), Scripted("oracle"), 1)))) == 2
+
+
+def test_streams_that_nobody_reads_yet_do_not_hold_up_the_others(inference, finished_run):
+    # More than are answered at once, each with more to say than a pipe holds.
+    request = PlayRequest(finished_run.config, 0, (), Reply("375 sleep" + " " * 50_000), None)
+    streams = [inference.stream(request) for _ in range(6)]
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            assert len(pool.submit(list, streams.pop()).result(timeout=120)) == 29
+        finally:
+            assert [len(list(stream)) for stream in streams] == [29] * 5

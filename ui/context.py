@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import gradio as gr
@@ -22,6 +23,7 @@ class Context:
     selected: gr.Dropdown  # the run's id, which every tab follows
     open_tab: gr.State  # the label of the last one clicked
     cloning: gr.State  # set it with `clone`, and Train fills its form
+    for_visitors: bool = False  # the store and the inference then enforce their limits
 
     # By default a listener serves one browser at a time, behind a spinner.
     QUIET: ClassVar[dict[str, Any]] = {
@@ -32,6 +34,10 @@ class Context:
 
     def find(self, run_id: str | None) -> Run | None:
         return self.store.find(run_id or "")
+
+    def public_name(self, source: str) -> str:
+        """A model's or an adapter's Hub id. A folder's path, which may also name another run, is not for visitors."""
+        return "a local model" if self.for_visitors and Path(source).is_absolute() else source
 
     def clone(self, run_id: str, changes: dict[str, Any]) -> dict[Any, Any]:
         # With something new each time, as an equal value would not count as a change.

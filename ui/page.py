@@ -1,14 +1,15 @@
-"""The page: a header with the selected run, and the tabs."""
+"""The owners' page, with every tab."""
 
-from functools import partial
 from typing import Any
 
 import gradio as gr
 
 from engine.inference.client import Inference
 from engine.runs.store import RunStore
-from ui.context import Context, run_choices
+from ui.context import run_choices
+from ui.layout import lay_out
 from ui.tabs import chat, evaluate, monitor, play, publish, runs, train
+from ui.visitors.identity import has_sign_in
 
 TABS = {
     "Train": train,
@@ -19,21 +20,16 @@ TABS = {
     "Publish": publish,
     "Runs": runs,
 }
-HEADING = "<h1>GRPO Lab</h1><p>RL-tune a small model, and learn whether it really improved.</p>"
 
 
 def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
+    # Gradio adds the sign-in's routes to a page that holds this button. Made outside the page, it gets no handler:
+    # its own fails for anyone who belongs to an organisation.
+    sign_in = gr.LoginButton(visible=False, icon=None, render=False)
     with gr.Blocks(title="GRPO Lab", analytics_enabled=False) as page:
-        with gr.Row(elem_id="header"):
-            gr.HTML(HEADING, scale=1, min_width=320)
-            selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
-        open_tab, cloning = gr.State(), gr.State()  # outside the Tabs, which would count them as tabs
-        with gr.Tabs() as tabs:
-            context = Context(store, inference, tabs, selected, open_tab, cloning)
-            for label, module in TABS.items():
-                with gr.Tab(label, id=label) as tab:
-                    module.build(context, tab)
-                tab.select(partial(str, label), outputs=context.open_tab, **context.QUIET)
+        if has_sign_in():
+            sign_in.render()
+        context = lay_out(TABS, store, inference)
 
         def open_page() -> tuple[Any, Any]:
             choices, queue = run_choices(store), store.queue()
@@ -41,7 +37,6 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
             listing = gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)")
             return listing, gr.update(selected="Monitor") if queue else gr.skip()
 
-        page.load(open_page, outputs=[selected, tabs], **context.QUIET)
-        # Runs also come from the command line and other browsers.
-        selected.focus(lambda: gr.update(choices=run_choices(store)), outputs=selected, **context.QUIET)
+        page.load(open_page, outputs=[context.selected, context.tabs], **context.QUIET)
+    page.inference = inference  # on a Space, the visitors' page shares it
     return page

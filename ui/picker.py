@@ -46,7 +46,12 @@ class Picker:
 
     def model(self, values: dict[Any, Any]) -> ModelChoice:
         run = self.context.find(values[self.run])
-        return choose(run, values[self.which]) if run else base_choice(self.context.config_of(None))
+        config = self.context.config_of(values[self.run])
+        choice = choose(run, values[self.which] or "") if run else base_choice(config)
+        label = choice.label
+        for source in filter(None, (config.adapter, config.model)):
+            label = label.replace(source, self.context.public_name(source))
+        return choice._replace(label=label)
 
     def _names(self, selected: str | None, run_id: str | None) -> list[str]:
         run = self.context.find(run_id)

@@ -22,10 +22,10 @@ class Inference:
         self._process: subprocess.Popen[bytes] | None = None
         self._address = ""
 
-    def stream(self, request: Request) -> Iterator[Any]:
+    def stream(self, request: Request, visitor: bool = False) -> Iterator[Any]:
         """Work starts now, not at the first read, so two streams run side by side."""
         connection = Client(self._started(), authkey=self._key)
-        connection.send((request, bool(self.store.queue())))
+        connection.send((request, bool(self.store.queue()), visitor))
         return self._receive(connection)
 
     def give_up_gpu(self) -> None:

@@ -1,12 +1,15 @@
 """The inference process: one connection a request, each answered on its own thread."""
 
 import os
+import pickle
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener
+from multiprocessing.connection import Connection, Listener, wait
+from typing import Any
 
 from engine.errors import LabError, WorkError
 from engine.failures import explain
@@ -14,21 +17,31 @@ from engine.inference.handlers import handle
 from engine.processes import wait_for_parent_to_leave
 
 AT_ONCE = threading.Semaphore(4)
+VISITORS_AT_ONCE = threading.Semaphore(2)  # of those four
 
 
 def _answer(connection: Connection) -> None:
-    with connection, suppress(ConnectionError, EOFError), AT_ONCE:  # a caller that leaves cancels its request
-        request, training = connection.recv()
-        try:
-            handle(request, training, connection.send)
-            connection.send(None)
-        except (BrokenPipeError, ConnectionResetError):
-            raise
-        except LabError as error:
-            connection.send(error)
-        except Exception as error:
-            traceback.print_exc()
-            connection.send(WorkError(str(explain(error))))
+    # Work never waits for its reader. A caller reads two streams in step, so one that held its place until it was
+    # read could wait for ever on the other, which has no place yet.
+    with connection, suppress(ConnectionError, EOFError), ThreadPoolExecutor(1) as writer:
+
+        def send(message: Any) -> None:
+            if wait([connection], timeout=0):  # a caller says nothing more, so it has left, which cancels the request
+                raise BrokenPipeError
+            writer.submit(connection.send_bytes, pickle.dumps(message))
+
+        request, training, visitor = connection.recv()
+        with VISITORS_AT_ONCE if visitor else nullcontext(), AT_ONCE:
+            try:
+                handle(request, training, send)
+                send(None)
+            except (BrokenPipeError, ConnectionResetError):
+                raise
+            except LabError as error:
+                send(error)
+            except Exception as error:
+                traceback.print_exc()
+                send(WorkError(str(explain(error))))
 
 
 def _accept(listener: Listener) -> None:

@@ -20,6 +20,7 @@ from engine.seeds import derive_seed
 from ui.context import Context
 from ui.markup import Html, note, policy_label, tag, thumbnails
 from ui.picker import Picker
+from ui.visitors.inference import MAX_REPLY_TOKENS
 
 EMPTY = note("Send a message to both models, or try a prompt from the environment.")
 MAX_MESSAGE_CHARACTERS = 200_000
@@ -72,6 +73,31 @@ class Conversation:
         return tag("div", tag("div", *bubbles), css="card conversation") if bubbles else EMPTY
 
 
+def _picture_upload() -> gr.Image:
+    return gr.Image(
+        label="Picture",
+        type="pil",
+        format="png",
+        image_mode=None,
+        sources=["upload"],
+        height=110,
+        placeholder="For a model that can see",
+        buttons=[],
+        elem_id="picture",
+    )
+
+
+def _environments_picture() -> gr.State:
+    """Visitors can neither upload nor fetch a file, so a prompt's picture stays on the server."""
+    picture, preview = gr.State(), gr.HTML(visible=False, elem_id="picture")
+
+    def show(pixels: Any) -> Any:
+        return gr.update(visible=bool(pixels), value=thumbnails([Image.of(pixels).thumbnail()] if pixels else []))
+
+    picture.change(show, picture, preview, trigger_mode="always_last", **Context.QUIET)
+    return picture
+
+
 def build(context: Context, tab: gr.Tab) -> None:
     pickers, panes = [], []
     with gr.Row():
@@ -83,17 +109,7 @@ def build(context: Context, tab: gr.Tab) -> None:
     with gr.Row(equal_height=True):
         hint = "Enter sends; Shift+Enter starts a new line."
         message = gr.Textbox("", label="Message", placeholder=hint, lines=1, max_lines=8, scale=5)
-        picture = gr.Image(
-            label="Picture",
-            type="pil",
-            format="png",
-            image_mode=None,
-            sources=["upload"],
-            height=110,
-            placeholder="For a model that can see",
-            buttons=[],
-            elem_id="picture",
-        )
+        picture = _environments_picture() if context.for_visitors else _picture_upload()
     with gr.Row():
         send = gr.Button("Send to both", variant="primary", scale=2)
         example = gr.Button("Try an environment prompt")
@@ -104,7 +120,8 @@ def build(context: Context, tab: gr.Tab) -> None:
         with gr.Row():
             temperature = gr.Slider(0, 2, 0.7, step=0.05, label="Temperature", info="0 takes the likeliest token.")
             top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="The share of probability sampled from.")
-            length = gr.Slider(1, 2048, 128, step=1, label="Reply tokens", info="A longer reply is cut off.")
+            longest = MAX_REPLY_TOKENS if context.for_visitors else 2048
+            length = gr.Slider(1, longest, 128, step=1, label="Reply tokens", info="A longer reply is cut off.")
             seed = gr.Number(0, precision=0, label="Random seed", info="The same seed repeats the same replies.")
     state = gr.State([Conversation(), Conversation()])
 

@@ -16,6 +16,7 @@ from ui.match import Match, Player, in_turns, side_by_side
 from ui.move_form import MoveForm
 from ui.picker import Picker
 from ui.play_view import Side
+from ui.visitors.inference import takes_typed_moves
 
 PERSON = "you"
 
@@ -28,7 +29,8 @@ def build(context: Context, tab: gr.Tab) -> None:
             return [], ""  # starting the episode meets the same error, and shows it
 
     def other_players(run_id: str | None) -> list[str]:
-        return [PERSON, *scripted_and_hint(run_id)[0]]
+        can_type = not context.for_visitors or takes_typed_moves(context.config_of(run_id))
+        return [*([PERSON] if can_type else []), *scripted_and_hint(run_id)[0]]
 
     with gr.Row(equal_height=True):
         episode = gr.Number(0, precision=0, label="Episode", info="Each number is a held-out world.", min_width=120)

@@ -8,15 +8,21 @@ import gradio as gr
 from engine.errors import LabError
 from engine.evaluation.stored import stored_evaluation
 from engine.runs.curves import LAYER_COLOURS, layer_colours, overlaid_charts
+from engine.runs.published import is_published, set_published
 from engine.runs.run import Run
 from engine.sweeps import differing_settings
 from ui.charts import charts_component, charts_value
 from ui.context import Context, run_choices
 from ui.markup import Html, join, note, swatch, table, tag
+from ui.visitors.identity import on_a_space
 from ui.wording import phase_and_count
 
 REFRESH_SECONDS = 4
 RUNS_LISTED = 50
+PUBLISHING = (
+    "Anyone who can open this Space then sees its results, can chat and play with its models, and sees held-out "
+    "problems with their answers. Logs and settings stay yours. [See the visitors’ page](/visit/)."
+)
 CHOOSE_ON_CLICK = """element.addEventListener("click", (event) => {
   const id = event.target.closest("tr")?.querySelector(".id")?.textContent;
   if (id) trigger("select", {id});
@@ -31,6 +37,7 @@ def build(context: Context, tab: gr.Tab) -> None:
             gr.Button(label, scale=1, min_width=130, elem_classes="beside-field")
             for label in ("Rename", "Clone and edit", "Delete…")
         )
+    published = gr.Checkbox(label="Show the selected run to visitors", info=PUBLISHING, visible=on_a_space())
     problem = gr.HTML(elem_id="runs-problem")
     with gr.Row(visible=False) as asking:
         confirm, keep = gr.Button("Delete it for good", variant="stop"), gr.Button("Keep it")
@@ -61,7 +68,13 @@ def build(context: Context, tab: gr.Tab) -> None:
         run, choices = context.find(run_id), run_choices(context.store)
         ids = [each for each in ids or [] if context.find(each)] or [each for _, each in choices[:2]]
         chosen = {name: run.status().name if run else "", overlay: gr.update(choices=choices, value=ids)}
+        chosen[published] = gr.update(value=bool(run and is_published(run)), interactive=run is not None)
         return refresh(run_id, ids) | chosen | calm
+
+    def publish(run_id: str | None, wanted: bool, ids: list[str]) -> dict[Any, Any]:
+        if run := context.find(run_id):
+            set_published(run, wanted)
+        return open_on(run_id, ids)
 
     def rename_run(run_id: str, text: str, ids: list[str]) -> dict[Any, Any]:
         try:
@@ -93,7 +106,7 @@ def build(context: Context, tab: gr.Tab) -> None:
 
     inputs, quiet = [context.selected, overlay], context.QUIET
     drawn = [listing, differences, charts]
-    outputs = [*drawn, name, overlay, *calm]
+    outputs = [*drawn, name, published, overlay, *calm]
     tab.select(open_on, inputs, outputs, **quiet)
     context.selected.change(if_open(open_on), [context.open_tab, *inputs], outputs, trigger_mode="always_last", **quiet)
     timer.tick(if_open(refresh), [context.open_tab, *inputs], drawn, **quiet)
@@ -106,6 +119,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         [*outputs, context.selected],
         **quiet,
     )
+    published.input(publish, [context.selected, published, overlay], outputs, trigger_mode="always_last", **quiet)
     clone.click(lambda run_id: context.clone(run_id, {}), context.selected, [context.cloning, context.tabs], **quiet)
     delete.click(ask, context.selected, list(calm), **quiet)
     keep.click(lambda: dict(calm), outputs=list(calm), **quiet)
@@ -128,7 +142,7 @@ def _row(run: Run, is_selected: bool) -> list[str]:
     run_id = tag("small" if status.name else "span", run.id, css="id chosen" if is_selected else "id")
     return [
         join(tag("strong", status.name), run_id),
-        tag("span", status.state, css=f"state {status.state}"),
+        join(tag("span", status.state, css=f"state {status.state}"), "shown to visitors" if is_published(run) else ""),
         phase_and_count(status.progress) if status.state == "running" else f"{run.saved_step():,} steps",
         run.config.env.name,
         Path(run.config.model).name,

@@ -1,0 +1,36 @@
+"""The runs that a Space's visitors may see."""
+
+from engine.errors import InputError
+from engine.runs.files import write_text
+from engine.runs.run import Run
+from engine.runs.store import RunStore
+
+MARKER = "published.txt"
+
+
+def is_published(run: Run) -> bool:
+    try:
+        return (run.folder / MARKER).read_text(encoding="utf-8").strip() == "yes"
+    except FileNotFoundError:
+        return False
+
+
+def set_published(run: Run, published: bool) -> None:
+    """Rewritten and never deleted, so that a backup cannot bring an old yes back."""
+    write_text(run.folder / MARKER, "yes\n" if published else "no\n")
+
+
+class PublishedRuns(RunStore):
+    """A view of a store in which the other runs do not exist."""
+
+    def runs(self) -> list[Run]:
+        return [run for run in super().runs() if is_published(run)]
+
+    def find(self, run_id: str) -> Run | None:
+        run = super().find(run_id)
+        return run if run and is_published(run) else None
+
+    def get(self, run_id: str) -> Run:
+        if (run := self.find(run_id)) is None:
+            raise InputError("That run is not published.")
+        return run

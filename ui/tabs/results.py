@@ -1,0 +1,29 @@
+"""Results, for visitors: a published run's verdict and curves, without its logs, data or settings."""
+
+from typing import Any
+
+import gradio as gr
+
+from engine.evaluation.stored import stored_evaluation
+from engine.runs.curves import charts_of
+from ui.charts import charts_component, charts_value
+from ui.context import Context
+from ui.evaluation_views import evaluation_view
+from ui.markup import note, tag
+
+
+def build(context: Context, tab: gr.Tab) -> None:
+    summary, verdict = gr.HTML(elem_id="status"), gr.HTML(elem_id="verdict")
+    charts = charts_component("charts")
+
+    def show(run_id: str | None) -> tuple[Any, ...]:
+        if (run := context.find(run_id)) is None:
+            return note("Choose a published run at the top."), "", "[]"
+        state, evaluation = run.status().state, stored_evaluation(run)
+        model = context.public_name(run.config.model)
+        headline = f"{run.steps_done():,} GRPO steps of {model} on {run.config.env.name}. Try it in Chat and Play."
+        card = tag("div", tag("p", tag("span", state, css=f"state {state}"), tag("strong", headline)), css="card")
+        return card, evaluation_view(evaluation) if evaluation else "", charts_value(charts_of(run), run.id)
+
+    triggers = [tab.select, context.selected.change]
+    gr.on(triggers, show, context.selected, [summary, verdict, charts], trigger_mode="always_last", **context.QUIET)
