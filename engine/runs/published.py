@@ -1,5 +1,7 @@
 """The runs that a Space's visitors may see."""
 
+from contextlib import suppress
+
 from engine.errors import InputError
 from engine.runs.files import write_text
 from engine.runs.run import Run
@@ -26,11 +28,13 @@ class PublishedRuns(RunStore):
     def runs(self) -> list[Run]:
         return [run for run in super().runs() if is_published(run)]
 
-    def find(self, run_id: str) -> Run | None:
-        run = super().find(run_id)
-        return run if run and is_published(run) else None
-
     def get(self, run_id: str) -> Run:
         if (run := self.find(run_id)) is None:
             raise InputError("That run is not published.")
         return run
+
+    def find(self, run_id: str) -> Run | None:
+        with suppress(InputError):  # which would name the store's folder
+            run = super().get(run_id)
+            return run if is_published(run) else None
+        return None
