@@ -1,5 +1,6 @@
 """Errors whose message is written for the person using the product."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -31,6 +32,14 @@ class WorkError(LabError):
     """The input was fine, but the work failed. The message gives the cause and a remedy."""
 
     exit_code = 1
+
+
+class DiskFull(WorkError, OSError):
+    """Whatever was being written is as it was before."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, DiskFull) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 class Stopped(Exception):

@@ -1,6 +1,6 @@
 """From an exception to its cause and a remedy, in a person's words."""
 
-import errno
+import signal
 from collections.abc import Iterator
 
 import httpx
@@ -12,8 +12,9 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
 )
 
-from engine.errors import InputError
-from engine.runs.status import Failure
+from engine.errors import InputError, is_disk_full
+from engine.processes import KILL_SIGNAL_CODE
+from engine.runs.status import DISK_FULL, KILLED, Failure
 
 SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
 BAD_INPUT_REMEDY = "Correct that and start a new run. If it was a passing fault, resume."
@@ -23,6 +24,10 @@ OUT_OF_MEMORY = Failure(
     remedy="Close other programs and resume, or start a run with fewer samples a prompt, fewer completion tokens or "
     "a smaller model.",
 )
+# Native code reports these in its own words, with no errno.
+NO_MEMORY_WORDS = ("out of memory", "can't allocate memory", "cannot allocate memory", "std::bad_alloc")
+NO_SPACE_WORDS = ("no space left", "quota exceeded", "not enough space on the disk")
+TORCH_SAVE_WORDS = ("file write failed", "unexpected pos", "iostream error")
 
 
 def explain(error: BaseException) -> Failure:
@@ -33,6 +38,17 @@ def explain(error: BaseException) -> Failure:
         if known := _recognise(link):
             return known
     return Failure(cause=f"{type(error).__name__}: {error}", remedy=SEE_THE_LOG)
+
+
+def explain_exit(code: int) -> Failure:
+    """For a worker that ended with no word of its own. A negative code is a signal's number."""
+    if code == KILL_SIGNAL_CODE:
+        return KILLED
+    how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+    return Failure(
+        cause=f"The worker ended abruptly ({how}).",
+        remedy="Resume to continue from the last checkpoint. Its log may say more.",
+    )
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -58,10 +74,10 @@ def _recognise(error: BaseException) -> Failure | None:
             cause="The Hub cannot be reached, and the model is not in the cache.",
             remedy="Check the connection and try again, or give a folder that holds the model.",
         )
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if isinstance(error, MemoryError) or any(words in text for words in NO_MEMORY_WORDS):
         return OUT_OF_MEMORY
-    if getattr(error, "errno", None) == errno.ENOSPC or "no space left" in text:
-        return Failure(cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole.")
+    if is_disk_full(error) or any(words in text for words in NO_SPACE_WORDS + TORCH_SAVE_WORDS):
+        return DISK_FULL
     if isinstance(error, FloatingPointError):
         return Failure(cause=f"Training diverged: {error}.", remedy="Start a run with a lower learning rate.")
     return None

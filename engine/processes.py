@@ -9,6 +9,7 @@ from typing import Any
 
 import psutil
 
+KILL_SIGNAL_CODE = -9  # what a process ends with when the kernel takes its memory back
 CHILD_ENVIRONMENT = {
     # By default glibc hands each large tensor's pages back to the system, and faults them in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
@@ -35,13 +36,22 @@ def start_module(module: str, *arguments: str, **streams: Any) -> subprocess.Pop
     )
 
 
-def wait_for_parent_to_leave() -> None:
+def take_leave(child: subprocess.Popen[bytes]) -> None:
+    """Close the child's stdin in a way that it can tell from this process's death, and wait for it to end."""
+    child.communicate(b"\n")
+
+
+def wait_for_parent_to_leave() -> bool:
+    """Whether it took its leave, and was not killed."""
+    took_leave = False
     while os.read(sys.stdin.fileno(), 1024):
-        pass
+        took_leave = True
+    return took_leave
 
 
-def kill_descendants(pid: int) -> None:
+def kill_descendants(pid: int, spare: int | None = None) -> None:
     with suppress(psutil.Error):
         for child in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):  # one that has just ended must not spare the rest
-                child.kill()
+                if child.pid != spare:
+                    child.kill()

@@ -3,6 +3,7 @@
 It guards against code that hangs or crashes. It is no barrier to code that means harm.
 """
 
+import faulthandler
 import os
 import pickle
 import queue
@@ -17,10 +18,12 @@ from contextlib import suppress
 from typing import IO, Any
 
 from engine.errors import InputError, Stopped
-from engine.processes import kill_descendants, start_module
+from engine.processes import KILL_SIGNAL_CODE, kill_descendants, start_module
+from engine.redaction import redact
 
 START_SECONDS = 120
 GRACE_SECONDS = 2
+ORPHAN_SECONDS = 10  # past a deadline, by when a parent that was alive would have killed the sandbox
 abandon_slow_calls = threading.Event()  # set when a run is asked to stop
 
 
@@ -65,17 +68,20 @@ class Sandbox:
         assert self._process and self._process.stdin
         began = time.monotonic()
         with suppress(BrokenPipeError):  # the reader reports the death
-            _write(self._process.stdin, message)
+            _write(self._process.stdin, (*message, seconds))
         try:
             answer = self._wait(began, seconds, what)
             if answer is None:
-                raise InputError(f"{what} ended its process (exit code {self._process.wait()}).")
+                code = self._process.wait()
+                if code == KILL_SIGNAL_CODE:
+                    raise InputError(f"{what} was killed, most likely because memory ran out.")
+                raise InputError(f"{what} ended its process (exit code {code}).")
         except BaseException:
             self.close()
             raise
         value, error = answer
         if error:
-            raise InputError(f"{what} failed: {error}")
+            raise InputError(f"{what} failed: {redact(error)}")
         return value
 
     def _wait(self, began: float, seconds: float, what: str) -> Any:
@@ -131,11 +137,14 @@ def _serve() -> None:
 
     def listen() -> None:
         _read_all(incoming, calls)
+        kill_descendants(os.getpid())
         os._exit(0)  # the parent is gone, though the hosted code may be in a loop
 
     threading.Thread(target=listen, daemon=True).start()
     hosted = None
-    for target, arguments in iter(calls.get, None):
+    for target, arguments, seconds in iter(calls.get, None):
+        # Native code can keep `listen` from ever running. This timer needs no interpreter, so no orphan spins on.
+        faulthandler.dump_traceback_later(seconds + ORPHAN_SECONDS, exit=True)
         try:
             if hosted is None:
                 hosted = target(*arguments)
@@ -144,6 +153,8 @@ def _serve() -> None:
                 _write(outgoing, (getattr(hosted, target)(*arguments), None))
         except Exception as error:
             _write(outgoing, (None, describe(error)))
+        faulthandler.cancel_dump_traceback_later()
+    kill_descendants(os.getpid())
 
 
 if __name__ == "__main__":

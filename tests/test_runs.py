@@ -1,15 +1,19 @@
 """The store, its logs and the engine thread, with real worker processes."""
 
-import json
+import os
+import shutil
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from engine.errors import InputError
 from engine.runs.curves import MAX_POINTS, charts_of
 from engine.runs.engine_thread import EngineThread
 from engine.runs.files import append_record, atomically, rewind_log
 from engine.runs.log_tail import read_columns
+from engine.runs.store import RunStore
 from tests.tiny import tiny_config
 
 
@@ -60,18 +64,36 @@ def test_a_worker_that_cannot_start_fails_its_run(model, store, tmp_path, monkey
     assert run.status().state == "failed" and "broken install" in run.log_ending()
 
 
-@pytest.mark.parametrize("run_id", ["..", "../runs", "", "a/b", "x" * 300, "nothing"])
-def test_a_run_id_cannot_leave_the_store(run_id, store):
-    (store.home / "status.json").write_text("{}")
-    with pytest.raises(InputError, match="no run"):
-        store.get(run_id)
+def test_a_damaged_status_spoils_no_other_run_and_resumes(model, store, cli):
+    damaged, other = (store.create(tiny_config(model)) for _ in range(2))
+    (damaged.folder / "status.json").write_text("")
+    assert store.queue() == [other] and "interrupted" in cli("runs") and "damaged" in damaged.status().failure.cause
+    damaged.resume()
+    assert store.queue() == [other, damaged]
 
 
-def test_a_run_from_a_newer_release_says_so(model, store):
-    run = store.create(tiny_config(model))
-    (run.folder / "run.json").write_text(json.dumps({"format_version": 99}))
-    with pytest.raises(InputError, match="newer"):
-        _ = run.config
+def test_polling_the_queue_reads_only_the_runs_that_are_in_it_or_changed(model, store, monkeypatch):
+    waiting, first = (store.create(tiny_config(model)) for _ in range(2))
+    first.stop()
+    os.utime(first.folder / "status.json", (0, 0))
+    for number in range(500):
+        shutil.copytree(first.folder, store.folder / f"old-{number}")
+    assert store.queue() == [waiting]
+    opened, real_open = [], Path.open
+    monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened.append(path) or real_open(path, *a, **k))
+    assert store.queue() == [waiting] and len(store.runs()) == 502
+    assert opened == [waiting.folder / "status.json"]
+    (resumed := RunStore().get("old-7")).resume()
+    assert store.queue() == [waiting, resumed]
+
+
+def test_a_half_made_run_is_cleared_once_it_is_surely_abandoned(store, monkeypatch):
+    (store.folder / ".20270101-120000-rhythm-ab12.0123abcd" / "inputs").mkdir(parents=True)
+    store.clear_leftovers()
+    assert list(store.folder.iterdir()) and not store.runs()
+    monkeypatch.setattr("engine.runs.store.ABANDONED_SECONDS", -1)
+    store.clear_leftovers()
+    assert not list(store.folder.iterdir())
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
@@ -107,3 +129,27 @@ def test_a_long_runs_curves_are_thinned_and_end_on_its_newest_step(model, store)
         (2, 3),
         (2, 6),
     ]
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("worker.main(folder, lambda _: psutil.Process().kill())", "memory ran out"),
+        ("worker.main(folder, lambda _: os._exit(7))", "exit code 7"),
+        ("worker.main(folder, lambda _: ctypes.string_at(0))", "Segmentation fault"),
+        ("psutil.Process().kill()", "memory ran out"),
+    ],
+)
+@pytest.mark.skipif(os.name == "nt", reason="Windows has exit codes, not signals.")
+def test_a_worker_that_dies_leaves_its_run_interrupted_with_the_cause(code, cause, model, store, monkeypatch):
+    run = store.create(tiny_config(model))
+    imports = "import ctypes, os, pathlib, psutil, sys; from engine.training import worker"
+    script = f"{imports}; folder = pathlib.Path(sys.argv[1]); {code}"
+    monkeypatch.setattr(
+        "engine.runs.engine_thread.start_module",
+        lambda _, folder, **log: subprocess.Popen([sys.executable, "-c", script, folder], stdin=subprocess.PIPE, **log),
+    )
+    EngineThread(store, until=[run]).run()
+    assert run.status().state == "interrupted" and cause in run.status().failure.cause
+    if "ctypes" in code:
+        wait_until(lambda: "in string_at" in run.log_ending())

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from filelock import FileLock, Timeout
 
-from engine.processes import start_module
+from engine.failures import explain_exit
+from engine.processes import start_module, take_leave
 from engine.runs.run import Run
-from engine.runs.status import ACTIVE, Failure
+from engine.runs.status import ACTIVE, KILLED, Failure
 from engine.runs.store import RunStore
 
 POLL_SECONDS = 0.5
@@ -39,6 +40,7 @@ class EngineThread(threading.Thread):
     def run(self) -> None:
         while self._wanted():
             with suppress(Timeout), FileLock(self.store.home / "engine.lock", timeout=POLL_SECONDS):
+                self.store.clear_leftovers()
                 while self._wanted():
                     try:
                         self._run_next()
@@ -61,13 +63,21 @@ class EngineThread(threading.Thread):
             self.before_launch()
         with run.worker_log.open("ab") as log:
             worker = start_module("engine.training.worker", str(run.folder), stdout=log, stderr=subprocess.STDOUT)
-        with worker:  # leaving closes the worker's stdin, which asks it to stop, and waits for it
-            while worker.poll() is None and not self._closing.wait(POLL_SECONDS / 5):
-                pass
-        with run.editing_status() as status:
-            if worker.returncode and status.state == "queued" and status.attempt == attempt:
-                status.state = "failed"
-                status.failure = Failure(
-                    cause=f"The worker could not start (exit code {worker.returncode}).",
-                    remedy="Its log has the details. Reinstall GRPO Lab if a module is missing, then resume.",
-                )
+        while worker.poll() is None and not self._closing.wait(POLL_SECONDS / 5):
+            pass
+        take_leave(worker)
+        if worker.returncode:
+            _record_death(run, attempt, worker.returncode)
+
+
+def _record_death(run: Run, attempts_before: int, code: int) -> None:
+    with run.editing_status() as status:
+        never_began = status.state == "queued" and status.attempt == attempts_before
+        if never_began and code > 0:
+            status.state = "failed"
+            status.failure = Failure(
+                cause=f"The worker could not start (exit code {code}).",
+                remedy="Its log has the details. Reinstall GRPO Lab if a module is missing, then resume.",
+            )
+        elif never_began or status.failure == KILLED:
+            status.state, status.failure = "interrupted", explain_exit(code)

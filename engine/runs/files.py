@@ -2,30 +2,46 @@
 
 import json
 import math
+import mmap
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from engine.errors import DiskFull, is_disk_full
+from engine.redaction import json_without_tokens
+
+LEFTOVERS = f".*.{'[0-9a-f]' * 8}"  # the hidden twins that a kill can leave
 
 
 @contextmanager
 def atomically(target: Path) -> Iterator[Path]:
     """Yields a path to build a file or a new folder at, which becomes `target` only when whole."""
-    target.parent.mkdir(parents=True, exist_ok=True)
     partial = _hidden_twin(target)
     try:
+        target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         partial.replace(target)
+    except OSError as error:
+        if is_disk_full(error):
+            raise DiskFull(f"The disk that holds {target.parent} is full. Free some space and try again.") from error
+        raise
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.unlink(missing_ok=True)
+        discard(partial)
+
+
+def discard(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def write_text(target: Path, text: str) -> None:
     with atomically(target) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(json_without_tokens(text) if target.suffix == ".json" else text, encoding="utf-8")
 
 
 def remove_folder(folder: Path) -> None:
@@ -45,7 +61,7 @@ def append_record(log: Path, record: Mapping[str, Any]) -> int:
     }
     with log.open("ab") as file:
         offset = file.tell()
-        file.write(json.dumps(finite).encode() + b"\n")
+        file.write(json_without_tokens(json.dumps(finite)).encode() + b"\n")
     return offset
 
 
@@ -63,11 +79,15 @@ def read_records(log: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], i
 
 
 def rewind_log(log: Path, step: int) -> None:
-    """Drop what came after `step`, which a resume is about to do again."""
-    end = 0
-    for record, offset in read_records(log):
-        if record["step"] > step:
-            break
-        end = offset
-    with log.open("ab") as file:
+    """Drop what came after `step`, which a resume is about to do again. Only that is read, however long the log."""
+    with log.open("a+b") as file:
+        if not file.tell():
+            return
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines:
+            end = lines.rfind(b"\n", 0) + 1
+            while end:
+                start = lines.rfind(b"\n", 0, end - 1) + 1
+                if json.loads(lines[start:end])["step"] <= step:
+                    break
+                end = start
         file.truncate(end)

@@ -9,6 +9,7 @@ from engine.config import RunConfig
 from engine.config_files import INPUT_KEYS, with_paths
 from engine.envs.registry import ENVIRONMENTS
 from engine.errors import InputError
+from engine.redaction import holds_token
 from engine.user_code import with_local_imports
 
 MAX_FOLDER_BYTES = 2**30
@@ -29,6 +30,8 @@ def copy_inputs(config: RunConfig, run_folder: Path) -> RunConfig:
         home = homes.setdefault(original.parent, run_folder / "inputs" / str(len(homes) + 1))
         beside = [file for file in side_files if file.is_relative_to(original.parent) and original.suffix != ".py"]
         for file in [*_needed_files(original, run_folder), *beside]:
+            if file.suffix == ".py" and holds_token(file.read_text(encoding="utf-8", errors="replace")):
+                raise InputError(f"{file} holds a token, and a run keeps and shares its code. Read it from os.environ.")
             target = home / file.relative_to(original.parent)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)

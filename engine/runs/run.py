@@ -3,20 +3,21 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import ValidationError
 
 from engine.config import RunConfig
 from engine.config_files import stored_config
-from engine.errors import InputError
-from engine.runs.files import read_records, write_text
+from engine.errors import DiskFull, InputError
+from engine.runs.files import LEFTOVERS, discard, read_records, write_text
 from engine.runs.log_tail import read_columns
-from engine.runs.status import ACTIVE, RESUMABLE, Failure, Status
+from engine.runs.status import ACTIVE, DISK_FULL, KILLED, RESUMABLE, STATUS_LOST, Status
 
 FORMAT_VERSION = 1
 MAX_NAME_LENGTH = 100
@@ -33,10 +34,16 @@ class Run:
 
     @cached_property
     def config(self) -> RunConfig:
-        version = json.loads((self.folder / "run.json").read_text(encoding="utf-8"))["format_version"]
+        self.check_format()
+        return stored_config(self.folder / "config.toml")
+
+    def check_format(self) -> None:
+        try:
+            version = int(json.loads((self.folder / "run.json").read_bytes())["format_version"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise InputError(f"Run {self.id} cannot be opened, as its run.json is missing or damaged.") from None
         if version > FORMAT_VERSION:
             raise InputError(f"Run {self.id} has format {version}, from a newer GRPO Lab. Upgrade to open it.")
-        return stored_config(self.folder / "config.toml")
 
     @property
     def start_adapter(self) -> Path:
@@ -85,7 +92,7 @@ class Run:
     def checkpoints(self, stage: Stage = "grpo") -> dict[int, Path]:
         """By step, oldest first."""
         folders = self.checkpoint_folder(stage).glob("[0-9]*")
-        return dict(sorted((int(folder.name), folder) for folder in folders))
+        return dict(sorted((int(folder.name), folder) for folder in folders if folder.name.isdecimal()))
 
     def saved_step(self) -> int:
         """Of the latest GRPO checkpoint, or 0 before the first."""
@@ -102,6 +109,13 @@ class Run:
         log, saved = read_columns(self.validation_log), self.checkpoints()
         scored = zip(log.values("reward").tolist(), map(int, log.values("step").tolist()), strict=True)
         return max((pair for pair in scored if pair[1] in saved), default=(None, None))[1]
+
+    def clear_leftovers(self) -> None:
+        """Of checkpoints that were being written or deleted. Only the holder of the worker's lock may do this."""
+        twins = [*self.folder.glob(LEFTOVERS), *self.folder.glob(f"checkpoints/*/{LEFTOVERS}")]
+        used_up = [self.checkpoint_folder("warm_start")] if self.start_adapter.exists() else []
+        for folder in filter(Path.is_dir, [self.folder / ".saving", *twins, *used_up]):
+            discard(folder)
 
     def rename(self, name: str) -> None:
         """The id stays, as other things point at it. An empty name takes the name away."""
@@ -121,23 +135,30 @@ class Run:
 
     def status(self) -> Status:
         status = self._stored_status()
-        if status.state != "running" or self._worker_is_alive():
-            return status
-        with self.editing_status() as status:  # read again: the worker may just have ended properly
-            return status
+        has_died = status.state == "running" and not self._worker_is_alive()
+        if has_died or (status.state in ACTIVE and self._full_disk_file.exists()):
+            with suppress(DiskFull), self.editing_status() as status:  # read again: it may just have ended properly
+                pass
+        return status
 
     @contextmanager
     def editing_status(self) -> Iterator[Status]:
         with FileLock(self.folder / "status.lock"):
             status = self._stored_status()
-            if status.state == "running" and not self._worker_is_alive():
-                status.state = "interrupted"
-                status.failure = Failure(
-                    cause="The worker was killed, the machine shut down or memory ran out.",
-                    remedy="Resume to continue from the last checkpoint. If it happens again, free some memory.",
-                )
+            stored, hit_full_disk = status.model_dump_json(indent=2), self._full_disk_file.exists()
+            if status.state in ACTIVE and hit_full_disk:
+                status.state, status.failure = "failed", DISK_FULL
+            elif status.state == "running" and not self._worker_is_alive():
+                status.state, status.failure = "interrupted", KILLED
             yield status
-            write_text(self.folder / "status.json", status.model_dump_json(indent=2))
+            if (edited := status.model_dump_json(indent=2)) != stored:
+                write_text(self.folder / "status.json", edited)
+            if hit_full_disk:
+                self._full_disk_file.unlink()
+
+    def fail_for_a_full_disk(self) -> None:
+        """When there is no room to say so in the status: an empty file needs none."""
+        self._full_disk_file.touch()
 
     @property
     def stop_requested(self) -> bool:
@@ -163,8 +184,16 @@ class Run:
     def _stop_file(self) -> Path:
         return self.folder / "stop"
 
+    @property
+    def _full_disk_file(self) -> Path:
+        return self.folder / "disk-full"
+
     def _stored_status(self) -> Status:
-        return Status.model_validate_json((self.folder / "status.json").read_bytes())
+        try:
+            return Status.model_validate_json((self.folder / "status.json").read_bytes())
+        except ValidationError:  # as after a power cut
+            self.check_format()
+            return Status(state="interrupted", queued_at=0, failure=STATUS_LOST)
 
     def _worker_is_alive(self) -> bool:
         try:

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
+
+from engine.redaction import redact
 
 State = Literal["queued", "running", "stopped", "interrupted", "failed", "finished"]
 Phase = Literal["starting", "downloading", "loading", "warm_start", "timing", "sampling", "grpo", "evaluating"]
@@ -24,8 +26,21 @@ class Failure(BaseModel):
     cause: str
     remedy: str
 
+    @field_validator("cause")
+    @classmethod
+    def _without_secrets(cls, cause: str) -> str:
+        return redact(cause)
+
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}"
+
+
+KILLED = Failure(
+    cause="The worker was killed, the machine shut down or memory ran out.",
+    remedy="Resume to continue from the last checkpoint. If it happens again, free some memory.",
+)
+DISK_FULL = Failure(cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole.")
+STATUS_LOST = Failure(cause="The run's status.json is damaged.", remedy="Resume to continue from the last checkpoint.")
 
 
 class Progress(BaseModel):

@@ -1,27 +1,32 @@
 """All runs, in one folder that the command line and the web app share."""
 
 import json
+import logging
 import os
 import re
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from platformdirs import user_data_path
 
 from engine.config import RunConfig
-from engine.config_files import to_toml
-from engine.errors import InputError, blaming
+from engine.config_files import settings_of, to_toml
+from engine.errors import ConfigError, InputError, blaming
+from engine.redaction import holds_token
 from engine.runs.choices import step_named
-from engine.runs.files import atomically, read_records, remove_folder
+from engine.runs.files import LEFTOVERS, atomically, discard, read_records, remove_folder
 from engine.runs.inputs import copy_inputs
 from engine.runs.run import FORMAT_VERSION, Run
 from engine.runs.status import ACTIVE, Status
 from engine.settling import settle
 
 _RUN_ID = re.compile(r"\w[\w-]{0,99}", re.ASCII)
+SETTLED_SECONDS = 3  # a file that is younger could be written again and keep its time
+ABANDONED_SECONDS = 24 * 3600
 
 
 class RunStore:
@@ -30,14 +35,16 @@ class RunStore:
         self.home = home.expanduser().resolve()
         self.folder = self.home / "runs"
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._opens: dict[str, bool] = {}  # whether this release can open each run
+        self._ended: dict[str, float] = {}  # the time of each status that was last seen out of the queue
 
     def create(self, config: RunConfig) -> Run:
         """A new run, at the back of the queue."""
-        return self._add(settle(self.with_runs_adapter(config)))
+        return self._add(self._settled(config))
 
     def create_all(self, configs: Mapping[str, RunConfig]) -> list[Run]:
         """A run for each, with its key as its name. One bad config stops them all."""
-        settled = {name: settle(self.with_runs_adapter(config)) for name, config in configs.items()}
+        settled = {name: self._settled(config) for name, config in configs.items()}
         return [self._add(config, name) for name, config in settled.items()]
 
     def with_runs_adapter(self, config: RunConfig) -> RunConfig:
@@ -68,6 +75,19 @@ class RunStore:
                 raise InputError(f"Run {other.id} has this run's weights as its base model. Delete it first.")
         remove_folder(run.folder)
 
+    def clear_leftovers(self) -> None:
+        """Of runs that were being made or deleted when the app was killed."""
+        for twin in self.folder.glob(LEFTOVERS):
+            with suppress(FileNotFoundError):
+                if time.time() - twin.stat().st_ctime > ABANDONED_SECONDS:
+                    discard(twin)
+
+    def _settled(self, config: RunConfig) -> RunConfig:
+        for key, value in settings_of(config).items():
+            if holds_token(str(value)):
+                raise ConfigError({key: "holds a token, and settings are stored and shared. Take it out."})
+        return settle(self.with_runs_adapter(config))
+
     def _add(self, config: RunConfig, name: str = "") -> Run:
         run = Run(self.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{config.env.name}-{secrets.token_hex(2)}")
         with atomically(run.folder) as folder:
@@ -84,21 +104,56 @@ class RunStore:
     def get(self, run_id: str) -> Run:
         if not self._holds(run_id):
             raise InputError(f"There is no run {run_id!r} in {self.folder}. `grpo-lab runs` lists them.")
-        return Run(self.folder / run_id)
+        run = Run(self.folder / run_id)
+        run.check_format()
+        return run
 
     def find(self, run_id: str) -> Run | None:
-        return Run(self.folder / run_id) if self._holds(run_id) else None
+        return self.get(run_id) if self._holds(run_id) else None
 
     def runs(self) -> list[Run]:
-        """Newest first."""
-        return [Run(folder) for folder in sorted(self.folder.iterdir(), reverse=True) if self._holds(folder.name)]
+        """Newest first. One that this release cannot open is left out, with a warning."""
+        return [Run(self.folder / run_id) for run_id, _ in sorted(self._status_times(), reverse=True)]
 
     def queue(self) -> list[Run]:
         """The running run, if there is one, then those that wait, in their order."""
-        statuses = {run: run.status() for run in self.runs()}
+        statuses = dict(self._changed_or_active())
         running = [run for run, status in statuses.items() if status.state == "running"]
         waiting = [run for run, status in statuses.items() if status.state == "queued"]
-        return running + sorted(waiting, key=lambda run: statuses[run].queued_at)
+        return running + sorted(waiting, key=lambda run: (statuses[run].queued_at, run.id))
+
+    def _changed_or_active(self) -> Iterator[tuple[Run, Status]]:
+        """The queue is polled for ever, so a run that has ended is read again only if its status file changes."""
+        for run_id, written in self._status_times():
+            if self._ended.get(run_id) != written:
+                run, is_settled = Run(self.folder / run_id), time.time() - written > SETTLED_SECONDS
+                try:
+                    status = run.status()
+                except FileNotFoundError:  # just deleted
+                    continue
+                if is_settled and status.state not in ACTIVE:
+                    self._ended[run_id] = written
+                yield run, status
+
+    def _status_times(self) -> Iterator[tuple[str, float]]:
+        """Each run's id, and when its status was written. Paths are text here, as Path costs more than the look."""
+        for run_id in filter(_RUN_ID.fullmatch, os.listdir(self.folder)):  # noqa: PTH208
+            try:
+                written = os.stat(f"{self.folder}/{run_id}/status.json").st_mtime  # noqa: PTH116
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            if run_id not in self._opens:
+                self._opens[run_id] = self._can_open(run_id)
+            if self._opens[run_id]:
+                yield run_id, written
+
+    def _can_open(self, run_id: str) -> bool:
+        try:
+            Run(self.folder / run_id).check_format()
+        except InputError as error:
+            logging.getLogger(__name__).warning("%s", error)
+            return False
+        return True
 
     def _holds(self, run_id: str) -> bool:
         return bool(_RUN_ID.fullmatch(run_id)) and (self.folder / run_id / "status.json").is_file()

@@ -7,6 +7,7 @@ from collections import deque
 
 import psutil
 
+from engine.redaction import redact
 from engine.runs.run import Run
 from engine.runs.status import Phase, Progress
 
@@ -18,6 +19,7 @@ class Reporter:
         self.run = run
         self.phase: Phase = "starting"
         self.engine_left = threading.Event()
+        self.engine_was_killed = self.has_claimed = False
         self._marks: deque[tuple[float, int]] = deque(maxlen=RATE_WINDOW)
         self._counted_from = time.monotonic() - run.status().seconds_spent
 
@@ -54,7 +56,7 @@ class Reporter:
 
     def record_notes(self, notes: list[str]) -> None:
         with self.run.editing_status() as status:
-            status.notes = list(dict.fromkeys([*status.notes, *notes]))
+            status.notes = list(dict.fromkeys([*status.notes, *map(redact, notes)]))
 
     def record_setup(self, setup: dict[str, str]) -> None:
         with self.run.editing_status() as status:

@@ -1,5 +1,6 @@
 """The worker process: `python -m engine.training.worker RUN_FOLDER` takes one queued run to its end."""
 
+import faulthandler
 import os
 import sys
 import threading
@@ -9,9 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from engine.errors import Stopped
+from engine.errors import DiskFull, Stopped
 from engine.failures import explain
-from engine.models.download import download_model
+from engine.keeper import start_keeper
+from engine.models.download import download_model, work_offline
 from engine.processes import kill_descendants, wait_for_parent_to_leave
 from engine.runs.run import Run
 from engine.runs.status import Failure, Progress, State
@@ -19,6 +21,8 @@ from engine.sandbox import abandon_slow_calls
 from engine.training.reporter import Reporter
 
 PHASES_THAT_SAVE = ("warm_start", "grpo")
+CLOSED = Failure(cause="GRPO Lab was closed during the run.", remedy="Resume: no training step was lost.")
+APP_KILLED = CLOSED.model_copy(update={"cause": "GRPO Lab was killed during the run."})
 
 
 def _train(reporter: Reporter) -> None:
@@ -30,56 +34,82 @@ def _train(reporter: Reporter) -> None:
 def work(reporter: Reporter, job: Callable[[Reporter], None] = _train) -> None:
     run = reporter.run
     with run.worker_lock():
-        with run.editing_status() as status:
-            if status.state != "queued":
-                return
-            status.state, status.attempt, status.progress = "running", status.attempt + 1, Progress()
+        if not _claim(reporter):
+            return
         try:
+            run.clear_leftovers()
             reporter.report("downloading")
-            download_model(run.config.model, partial(reporter.report, "downloading"))
+            if download_model(run.config.model, partial(reporter.report, "downloading")):
+                work_offline()
+                reporter.record_notes(["The Hub did not answer, so the model came from the cache."])
             reporter.report("loading")
             job(reporter)
         except Stopped:
-            _end_stopped(run)
+            _end_stopped(reporter)
         except Exception as error:
             traceback.print_exc()
+            run.clear_leftovers()  # half a checkpoint may be what fills the disk
             _end(run, "failed", explain(error))
         else:
             _end(run, "finished")
+        reporter.has_claimed = False
+
+
+def _claim(reporter: Reporter) -> bool:
+    """If its engine has already gone, the run stays queued for the next."""
+    try:
+        with reporter.run.editing_status() as status:
+            if status.state != "queued" or reporter.engine_left.is_set():
+                return False
+            status.state, status.attempt, status.progress = "running", status.attempt + 1, Progress()
+    except DiskFull:
+        reporter.run.fail_for_a_full_disk()
+        return False
+    reporter.has_claimed = True
+    return True
 
 
 def _end(run: Run, state: State, failure: Failure | None = None) -> None:
-    with run.editing_status() as status:
-        if status.state == "running":
-            status.state, status.failure = state, failure
+    try:
+        with run.editing_status() as status:
+            if status.state == "running":
+                status.state, status.failure = state, failure
+    except DiskFull:
+        run.fail_for_a_full_disk()
 
 
-def _end_stopped(run: Run) -> None:
-    closed = Failure(cause="GRPO Lab was closed during the run.", remedy="Resume: no training step was lost.")
-    _end(run, "stopped", None if run.stop_requested else closed)
+def _end_stopped(reporter: Reporter) -> None:
+    if reporter.run.stop_requested:
+        _end(reporter.run, "stopped")
+    elif reporter.engine_was_killed:
+        _end(reporter.run, "interrupted", APP_KILLED)
+    else:
+        _end(reporter.run, "stopped", CLOSED)
 
 
 def _watch_engine(reporter: Reporter) -> None:
-    wait_for_parent_to_leave()
+    reporter.engine_was_killed = not wait_for_parent_to_leave()
     reporter.engine_left.set()
 
 
-def _stop_when_nothing_needs_saving(reporter: Reporter) -> None:
+def _stop_when_nothing_needs_saving(reporter: Reporter, keeper: int) -> None:
     """A download or an evaluation can be long, and is safe to drop at any moment."""
     while not reporter.should_stop:
         time.sleep(0.2)
     abandon_slow_calls.set()
     while reporter.phase in PHASES_THAT_SAVE:
         time.sleep(0.2)
-    _end_stopped(reporter.run)
-    kill_descendants(os.getpid())
+    if reporter.has_claimed:  # else it is another worker's, whose lock this one is waiting for
+        _end_stopped(reporter)
+    kill_descendants(os.getpid(), spare=keeper)
     os._exit(0)
 
 
 def main(folder: Path, job: Callable[[Reporter], None] = _train) -> None:
-    reporter = Reporter(Run(folder))
-    for watcher in (_watch_engine, _stop_when_nothing_needs_saving):
-        threading.Thread(target=watcher, args=[reporter], daemon=True).start()
+    keeper, reporter = start_keeper(), Reporter(Run(folder))
+    faulthandler.enable()  # so that the log says where a crash in native code happened
+    threading.Thread(target=_watch_engine, args=[reporter], daemon=True).start()
+    threading.Thread(target=_stop_when_nothing_needs_saving, args=[reporter, keeper.pid], daemon=True).start()
     work(reporter, job)
 
 
