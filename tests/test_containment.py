@@ -100,7 +100,7 @@ def test_a_reward_that_prints_and_raises_with_tokens_leaves_none_in_the_run(mode
         assert not any(secret.encode() in file.read_bytes() for secret in (TOKEN, JUDGE_KEY, "sesame")), file
 
 
-def test_a_token_in_a_setting_or_in_code_is_refused(model, store, cli, secrets, tmp_path):
+def test_a_token_in_a_setting_or_in_code_is_refused(model, store, cli, secrets, tmp_path, hub):
     data = write_questions(tmp_path / "sums.csv")
     (tmp_path / "mine.py").write_text(f"KEY = '{TOKEN}'\ndef mine(completions): ...")
     for config, message in (
@@ -110,7 +110,7 @@ def test_a_token_in_a_setting_or_in_code_is_refused(model, store, cli, secrets, 
     ):
         with pytest.raises(InputError, match=message):
             store.create(config)
-    for url in (f"https://me:{TOKEN}@example.org", f"https://example.org/?t={TOKEN}", f"https://example.org/{TOKEN}"):
+    for url in (hub.url.replace("//", f"//me:{TOKEN}@"), f"{hub.url}/?t={TOKEN}", f"{hub.url}/{TOKEN}"):
         error = cli("train", "quickstart", "--set", f"layers.rubric.url={url}", code=2)
         assert "layers.rubric.url" in error and TOKEN not in error
     assert not list(store.folder.iterdir())

@@ -35,7 +35,7 @@ class RunStore:
         self.home = home.expanduser().resolve()
         self.folder = self.home / "runs"
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._opens: dict[str, bool] = {}  # whether this release can open each run
+        self._opens: dict[str, bool] = {}  # whether this release could open each run, when it last looked
         self._ended: dict[str, float] = {}  # the time of each status that was last seen out of the queue
 
     def create(self, config: RunConfig) -> Run:
@@ -142,7 +142,7 @@ class RunStore:
                 written = os.stat(f"{self.folder}/{run_id}/status.json").st_mtime  # noqa: PTH116
             except (FileNotFoundError, NotADirectoryError):
                 continue
-            if run_id not in self._opens:
+            if not self._opens.get(run_id):  # it may since have been mended, or copied to its end
                 self._opens[run_id] = self._can_open(run_id)
             if self._opens[run_id]:
                 yield run_id, written
@@ -151,7 +151,8 @@ class RunStore:
         try:
             Run(self.folder / run_id).check_format()
         except InputError as error:
-            logging.getLogger(__name__).warning("%s", error)
+            if run_id not in self._opens:
+                logging.getLogger(__name__).warning("%s", error)
             return False
         return True
 
