@@ -2,26 +2,31 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from scipy.stats import chi2_contingency, chisquare
 from transformers import AutoModelForCausalLM
 
-from engine.models import graphed_decoder, logprobs, sampler, tree_attention
-from engine.models.adapters import save_adapter
+from engine.errors import InputError
+from engine.models import compiling, graphed_decoder, logprobs, sampler, tree_attention
+from engine.models.adapters import save_adapter, with_adapter
 from engine.models.attention import MODEL_TYPES
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
+from engine.models.prefill import keep_shared_opening, keeping_prompts_for_the_loss
+from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import build_tree
 from engine.models.sampler import choose, sample
-from tests.tiny import DEVICE, save_model, with_random_adapter
+from tests.tiny import DEVICE, nudge, save_model, with_random_adapter
 
 CASES = [*((name, {}, True) for name in MODEL_TYPES), ("mistral", {"sliding_window": 16}, False)]
 
@@ -36,6 +41,22 @@ def ragged_prompts():
     opening = tokens(rng, 140)
     long = opening + tokens(rng, 150)
     return [long, long, opening + tokens(rng, 9), opening, tokens(rng, 5), opening + tokens(rng, 50)]
+
+
+def taken_gradient(model):
+    gradient = torch.cat([weight.grad.flatten().cpu() for weight in model.parameters() if weight.requires_grad])
+    model.zero_grad()
+    return gradient
+
+
+@contextmanager
+def counting_tokens(policy):
+    """Of each pass through the model."""
+    seen = []
+    with policy.transformer.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: seen.append(ids[0].numel())
+    ):
+        yield seen
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: case[0] + ("" if case[2] else "-plain"))
@@ -81,10 +102,7 @@ def test_a_batch_gives_each_rows_own_logprobs_and_gradients(pair, monkeypatch):
         torch.testing.assert_close(entropies[row, : len(completion)], alone.entropy(), atol=1e-4, rtol=0)
         assert not ours[row, len(completion) :].any()
         (expected.sum() + alone.entropy().sum()).backward()
-    got, wanted = (
-        torch.cat([weight.grad.flatten().cpu() for weight in each.parameters() if weight.requires_grad])
-        for each in (policy.model, stock)
-    )
+    got, wanted = taken_gradient(policy.model), taken_gradient(stock)
     assert (got - wanted).norm() < 1e-4 * wanted.norm()
 
 
@@ -144,24 +162,100 @@ def test_a_filtered_token_is_never_chosen(uniform):
 
 
 def test_each_distinct_prefix_goes_through_the_model_once(policy):
-    seen = []
-    hook = policy.transformer.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: seen.append(ids[0].numel())
-    )
     opening = list(range(10, 110))
     prompts = [[*opening, 200, 201]] * 8 + [[*opening, 300]] * 8
-    sample(policy, prompts, range(16), Decoding(1))
-    completion_logprobs(policy, prompts, [[row + 5, 1] for row in range(16)])
-    hook.remove()
+    with counting_tokens(policy) as seen:
+        sample(policy, prompts, range(16), Decoding(1))
+        completion_logprobs(policy, prompts, [[row + 5, 1] for row in range(16)])
     assert seen == [103, 103 + 16]
 
 
 def test_rows_are_decoded_as_one_until_their_tokens_differ(policy):
-    seen = []
-    hook = policy.transformer.get_input_embeddings().register_forward_pre_hook(
-        lambda _, ids: seen.append(ids[0].numel())
-    )
-    rows = sample(policy, [[0, 50, 60]] * 32, range(32), Decoding(4, top_k=2))
-    hook.remove()
+    with counting_tokens(policy) as seen:
+        rows = sample(policy, [[0, 50, 60]] * 32, range(32), Decoding(4, top_k=2))
     assert seen == [3, *(len({tuple(row[:length]) for row in rows if len(row) > length}) for length in (1, 2, 3))]
     assert seen[-1] <= 8
+
+
+def test_prompts_kept_from_sampling_give_the_same_gradients_without_running_again(policy):
+    prompts = ragged_prompts()
+    with keeping_prompts_for_the_loss() as kept:
+        completions = sample(policy, prompts, range(6), Decoding(10))
+    gradients = []
+    with counting_tokens(policy) as seen:
+        for cache in (kept, None):
+            completion_logprobs(policy, prompts, completions, cache=cache)[0].sum().backward()
+            gradients.append(taken_gradient(policy.model))
+    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
+    assert seen[0] <= 6 * 10 and seen[1] > 350
+
+
+@torch.no_grad()
+def test_a_kept_opening_serves_other_prompts_whether_or_not_they_share_it(policy):
+    prompts, cache = ragged_prompts(), PrefixCache()
+    completions = [tokens(Random(row), 3) for row in range(6)]
+    keep_shared_opening(policy, prompts[1:3], cache)
+    with counting_tokens(policy) as seen:
+        kept, fresh = (completion_logprobs(policy, prompts, completions, cache=each)[0] for each in (cache, None))
+    torch.testing.assert_close(kept, fresh, atol=1e-4, rtol=0)
+    assert seen[1] - seen[0] == 139  # the 140th ends a prompt, so its state is needed
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"target_modules": ["k_proj", "up_proj", "lm_head"]}, {"use_dora": True}, {"rank_pattern": {"v_proj": 2}}],
+    ids=["some layers", "DoRA", "mixed ranks"],
+)
+def test_other_peoples_adapters_give_pefts_numbers(model, tmp_path, settings):
+    stock = get_peft_model(AutoModelForCausalLM.from_pretrained(model), LoraConfig(task_type="CAUSAL_LM", **settings))
+    nudge(stock, 0)
+    stock.save_pretrained(tmp_path, save_embedding_layers=False)
+    prompt, completion = tokens(Random(0), 20), tokens(Random(1), 5)
+    ours = completion_logprobs(with_adapter(load_base(model, DEVICE, "fp32"), tmp_path), [prompt], [completion])[0]
+    expected = stock(torch.tensor([prompt + completion])).logits[0, 19:-1].log_softmax(1)[range(5), completion]
+    torch.testing.assert_close(ours[0].cpu(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_pickled_adapter_is_refused(policy, model, tmp_path):
+    policy.model.save_pretrained(tmp_path, safe_serialization=False)
+    with pytest.raises(InputError, match="is a pickle"):
+        with_adapter(load_base(model, DEVICE, "fp32"), tmp_path)
+
+
+@torch.no_grad()
+def test_bf16_is_as_exact_as_transformers_with_attention_scores_in_the_thousands(tmp_path):
+    """Qwen2's first layer has such scores, from large biases where positions turn slowest."""
+    name = save_model(tmp_path, "qwen2", initializer_range=0.1, rope_parameters={"rope_theta": 1e12})
+    exact = AutoModelForCausalLM.from_pretrained(name).bfloat16().float()
+    attention = exact.model.layers[0].self_attn
+    for projection in (attention.q_proj, attention.k_proj):
+        projection.bias.view(-1, 16)[:, 7], projection.weight.view(-1, 16, 64)[:, 7] = 128, 0
+    exact.save_pretrained(name)
+    prompt, completion = tokens(Random(0), 20), tokens(Random(1), 200)
+
+    def stock(model):
+        logits = model(torch.tensor([prompt + completion])).logits[0, 19:-1]
+        return logits.float().log_softmax(1)[range(200), completion]
+
+    wanted, rounded = stock(exact), stock(AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16))
+    policy = load_base(name, DEVICE, "bf16")
+    ours = completion_logprobs(policy, [prompt], [completion])[0][0].cpu()
+    assert (ours - wanted).norm() < 2 * (rounded - wanted).norm()
+    greedy = sample(policy, [prompt], [0], Decoding(40, temperature=0))[0]
+    odds = exact(torch.tensor([prompt + greedy])).logits[0, 19:-1]
+    assert (odds.max(1).values - odds[range(len(greedy)), greedy]).max() < 0.1
+
+
+def test_compiling_changes_no_sample_and_no_gradient(policy, monkeypatch):
+    """Traced as on any machine. Only with a GPU are kernels built too, which takes a CPU a minute."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    prompts, results = ragged_prompts(), []
+    for is_on in (False, True):
+        monkeypatch.setattr(compiling, "_is_on", is_on)
+        completions = sample(policy, prompts, range(6), Decoding(10))
+        completion_logprobs(policy, prompts, completions)[0].sum().backward()
+        results.append((completions, taken_gradient(policy.model)))
+    (plain, wanted), (compiled, got) = results
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 5
+    assert compiled == plain and (got - wanted).norm() < 1e-4 * wanted.norm()

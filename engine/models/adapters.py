@@ -18,18 +18,20 @@ from peft import (
     PeftModel,
     get_peft_model,
     get_peft_model_state_dict,
-    load_peft_weights,
     set_peft_model_state_dict,
 )
 from peft.tuners import lora
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from engine.config_sections import Lora
 from engine.errors import InputError
 from engine.models.attention import language_model
 from engine.models.policy import Policy
+from engine.models.projection import is_plain_lora, projection
 from engine.models.same_model import is_same_model
 
 ADAPTER = "default"
@@ -58,7 +60,7 @@ def with_adapter(base: Policy, source: str | Path, trainable: bool = False, chec
     config.revision = None
     if isinstance(config, LoraConfig):
         config.lora_dropout = 0.0
-    weights = _without_copies_of_the_base(load_peft_weights(str(source), device="cpu"), base)
+    weights = _without_copies_of_the_base(load_file(_weights_file(source)), base)
     try:
         policy = _adapted(base, config)
         _check_fit(weights, get_peft_model_state_dict(policy.model, save_embedding_layers=False))
@@ -81,6 +83,15 @@ def save_adapter(model: PeftModel, folder: Path) -> None:
     # Only the trained adapter: with TRL's reference copy beside it, a resume would load that instead.
     model.save_pretrained(str(folder), selected_adapters=[ADAPTER], save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
+
+
+def _weights_file(source: str | Path) -> str:
+    if file := cached_file(source, SAFETENSORS_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+        return file
+    raise InputError(
+        f"adapter: {source} has no {SAFETENSORS_WEIGHTS_NAME}. The older adapter_model.bin is a pickle, which can run "
+        "code, so it is never loaded. If you trust it, load it with PEFT and call save_pretrained."
+    )
 
 
 def _language_part(base: Policy) -> str:
@@ -124,17 +135,15 @@ def _adapted(base: Policy, config: PeftConfig) -> Policy:
     config.base_model_name_or_path = base.model.name_or_path
     model = get_peft_model(deepcopy(base.model, shared), config).eval()
     for module in model.modules():
-        if type(module) is lora.Linear and not module.lora_variant and not module.lora_bias[ADAPTER]:
+        if type(module) is lora.Linear:
             module.__class__ = _LeanLoraLinear
     return replace(base, model=model)
 
 
 class _LeanLoraLinear(lora.Linear):
-    """Plain LoRA in two kernels. It casts the small fp32 weights, where PEFT casts the activations."""
+    """For the architectures that have no lean layer."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        (name,) = self.active_adapters
-        output = self.base_layer(x)
-        down, up = self.lora_A[name].weight.to(x.dtype), self.lora_B[name].weight.to(x.dtype)
-        update = linear(x, down).flatten(0, -2)
-        return torch.addmm(output.flatten(0, -2), update, up.T, alpha=self.scaling[name]).view_as(output)
+        if not is_plain_lora(self):
+            return super().forward(x, *args, **kwargs)
+        return projection(self)(x.flatten(0, -2)).unflatten(0, x.shape[:-1])

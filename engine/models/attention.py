@@ -18,7 +18,7 @@ class Layout(Protocol):
     """Says which keys each packed token attends to."""
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """query [kv heads, tokens, queries a kv head, dim], key and value [kv heads, tokens, dim].
+        """query [tokens, kv heads, queries a kv head, dim], key and value [tokens, kv heads, dim].
 
         Returns query's shape.
         """
@@ -66,10 +66,11 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if packed_layout is None:
         return _sdpa(module, query, key, value, attention_mask, **kwargs)
-    _, heads, tokens, dim = query.shape
-    grouped = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2)
-    output = packed_layout.attend(module.layer_idx, grouped, key[0], value[0], kwargs["scaling"])
-    return output.transpose(0, 1).reshape(1, tokens, heads, dim), None
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    output = packed_layout.attend(
+        module.layer_idx, query.unflatten(1, (key.shape[1], -1)), key, value, kwargs["scaling"]
+    )
+    return output.flatten(1, 2)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

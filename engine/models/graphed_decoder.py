@@ -37,7 +37,7 @@ class GraphedDecoder(SharedPrefixDecoder):
         max_new_tokens: int,
     ) -> None:
         """It begins with all its rows, each with its place among `prompts`, as none can fork later."""
-        super().__init__(policy, prompts, cache)
+        super().__init__(policy, prompts, cache, len(row_prompts))
         super().keep_rows(row_prompts)
         self.hidden, self.max_new_tokens = self.hidden[row_prompts], max_new_tokens
         self.live = list(range(len(row_prompts)))
@@ -47,7 +47,7 @@ class GraphedDecoder(SharedPrefixDecoder):
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def logits(self) -> Tensor:
-        return self.model.get_output_embeddings()(self.hidden[self.live_index])
+        return super().logits()[self.live_index]
 
     def keep_rows(self, rows: list[int]) -> None:
         self.live, self.live_index = [self.live[row] for row in rows], self.live_index[rows]
@@ -57,10 +57,11 @@ class GraphedDecoder(SharedPrefixDecoder):
 
     def advance(self, tokens: Tensor) -> None:
         self.tokens[self.live_index] = tokens
-        if self.length == self.keys[0].sampled.shape[2]:
+        if self.length == self.sampled.shape[4]:
             capacity = min(self.max_new_tokens, max(FIRST_CAPACITY, 2 * self.length))
-            self._rebuild_sampled(slice(None), capacity)
-            self.unused = torch.full([capacity], -torch.inf, dtype=self.dtype, device=self.model.device)
+            self._grow(capacity)
+            self.sampled[..., self.length :, :] = 0  # masked, but a stray NaN would pass the mask
+            self.unused = torch.full([capacity], -torch.inf, device=self.model.device)
             self.unused[: self.length] = 0
             self.graph = self._record()
         assert self.graph

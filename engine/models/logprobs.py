@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from engine.models.compiling import fused
 from engine.models.policy import Policy
+from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import Ints, build_tree
+from engine.models.projection import projection
 from engine.models.tree_attention import tree_forward
 
 CPU_CHUNK_LOGITS = 2**22
@@ -26,14 +29,15 @@ def completion_logprobs(
     completions: Rows,
     temperature: float | Sequence[float] = 1.0,
     entropy_grad: bool = False,
+    cache: PrefixCache | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Log-probs and entropies, each [rows, longest completion], with zeros after a completion's end.
 
-    `temperature` is one for all rows, or one for each.
+    `temperature` is one for all rows, or one for each. `cache` may hold parts of the prompts.
     """
     # Nothing is predicted from a row's last token, so the model never sees it.
     rows = [[*prompt, *completion[:-1]] for prompt, completion in zip(prompts, completions, strict=True)]
-    forward = _forward_shared if policy.fast else _forward_plain
+    forward = partial(_forward_shared, cache=cache) if policy.fast else _forward_plain
     states, places, head = forward(policy, rows, [len(completion) for completion in completions])
     targets = np.concatenate([np.asarray(completion, dtype=np.int64) for completion in completions])
     lengths = [len(completion) for completion in completions]
@@ -43,11 +47,15 @@ def completion_logprobs(
     return logprobs, entropies
 
 
-def _forward_shared(policy: Policy, rows: Rows, lengths: list[int]) -> tuple[Tensor, list[Ints], Head]:
+def _forward_shared(
+    policy: Policy, rows: Rows, lengths: list[int], cache: PrefixCache | None
+) -> tuple[Tensor, list[Ints], Head]:
     """States, the places among them of each row's last `length` tokens, and what makes them logits."""
     tree = build_tree(rows)
     places = [path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)]
-    return tree_forward(policy, tree), places, policy.transformer.get_output_embeddings()
+    known = cache.known(tree, np.concatenate(places)) if cache else None
+    states, head = tree_forward(policy, tree, known=known), policy.transformer.get_output_embeddings()
+    return states, list(map(known.among_others, places)) if known else places, projection(head)
 
 
 def _forward_plain(policy: Policy, rows: Rows, lengths: list[int]) -> tuple[Tensor, list[Ints], Head]:
@@ -78,14 +86,14 @@ def _score_in_chunks(
     """Each distinct place and temperature goes through the head once, and only one chunk's logits exist at a time."""
 
     def score(chunk: Tensor, temperature: Tensor, chunk_places: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = (head(chunk).float() / temperature).log_softmax(dim=1)
-        with nullcontext() if entropy_grad else torch.no_grad():
-            entropies = -torch.linalg.vecdot(logprobs.exp(), logprobs)
-        return logprobs[chunk_places, chunk_targets], entropies[chunk_places]
+        logprobs = _log_softmax(head(chunk), temperature if is_scaled else None)
+        chosen = logprobs[chunk_places, chunk_targets]  # the backward pass repeats no more than it needs
+        return chosen, _entropy(logprobs if entropy_grad else logprobs.detach())[chunk_places]
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(states.device)
 
+    is_scaled = (temperatures != 1).any()
     budget = CPU_CHUNK_LOGITS if states.device.type == "cpu" else GPU_CHUNK_LOGITS
     size = max(1, budget // policy.transformer.config.get_text_config().vocab_size)
     levels, level_numbers = np.unique(temperatures, return_inverse=True)
@@ -110,3 +118,13 @@ def _score_in_chunks(
     restore = on_device(np.argsort(order))
     logprobs, entropies = (torch.cat(parts)[restore] for parts in zip(*results, strict=True))
     return logprobs, entropies
+
+
+@fused
+def _log_softmax(logits: Tensor, temperature: Tensor | None) -> Tensor:
+    return (logits if temperature is None else logits / temperature).log_softmax(dim=1, dtype=torch.float32)
+
+
+@fused
+def _entropy(logprobs: Tensor) -> Tensor:
+    return -torch.linalg.vecdot(logprobs.exp(), logprobs)

@@ -8,7 +8,9 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from engine.models.attention import language_model
 from engine.models.encoding import Encoder
+from engine.models.lean_layer import use_lean_layers
 from engine.models.vision import Vision
 
 
@@ -19,6 +21,10 @@ class Policy:
     plain_reason: str | None  # why the fast path cannot serve this model exactly, if it cannot
     vision: Vision | None = None
     master: PreTrainedModel | None = None  # when all weights are trained: in fp32, with `model` as its working copy
+
+    def __post_init__(self) -> None:
+        if self.fast:
+            use_lean_layers(language_model(self.transformer))
 
     @property
     def fast(self) -> bool:

@@ -1,4 +1,7 @@
-"""Keys and values that one turn of a batch of episodes leaves for the next."""
+"""Keys and values that one pass through the model leaves for a later one with the same weights.
+
+A turn of a batch of episodes leaves them for the next turn, and sampling for the loss.
+"""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -11,19 +14,22 @@ from engine.models.devices import total_memory
 from engine.models.prefix_tree import Ints, PrefixTree, shared_length
 from engine.models.tree_attention import Known
 
-MEMORY_SHARE = 0.1  # beyond it nothing more is kept, and the next turn runs those tokens again
+MEMORY_SHARE = 0.1  # beyond it nothing more is kept, and the next pass runs those tokens again
 
 
 class PrefixCache:
     """States are [layers, keys and values, kv heads, tokens, dim]."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_loss: bool = False) -> None:
+        """`for_loss` keeps prompts alone, with the graph that made them, which serves one backward pass."""
+        self.for_loss = for_loss
         self._states: Tensor | None = None
         self._rows: list[tuple[tuple[int, ...], Ints]] = []  # sorted: tokens, and their places in the states
         self._new_states: list[Tensor] = []
         self._new_rows: list[tuple[tuple[int, ...], Ints]] = []
 
-    def known(self, tree: PrefixTree) -> Known | None:
+    def known(self, tree: PrefixTree, needed: Ints) -> Known | None:
+        """Never the nodes whose hidden states are `needed`."""
         if self._states is None:
             return None
         places = np.full(len(tree.tokens), -1)
@@ -33,7 +39,7 @@ class PrefixCache:
             for tokens, kept in self._rows[max(0, after - 1) : after + 1]:
                 length = shared_length(np.asarray(row), np.asarray(tokens))
                 places[path[:length]] = kept[:length]
-        places[[path[-1] for path in tree.paths]] = -1  # their hidden states are needed
+        places[needed] = -1
         nodes = np.flatnonzero(places >= 0)
         return Known(nodes, self._states, places[nodes])
 

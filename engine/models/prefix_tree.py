@@ -19,6 +19,11 @@ class PrefixTree:
     paths: list[Ints]  # for each row, the node of each of its tokens
     rows: Sequence[Sequence[int]]
 
+    @property
+    def trunk_length(self) -> int:
+        """The tokens that all rows open with."""
+        return min(shared_length(self.paths[0], path) for path in self.paths)
+
     def ancestors(self, node: int) -> Ints:
         return np.flatnonzero(self.ends[:node] > node)
 

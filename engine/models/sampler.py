@@ -16,6 +16,7 @@ from engine.models.decoding import Decoding
 from engine.models.graphed_decoder import FEWEST_TOKENS, GraphedDecoder
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
+from engine.models.projection import weights_held_still
 
 MAX_ROWS = 256
 CPU_BATCH_TOKENS = 8_192
@@ -23,7 +24,7 @@ GPU_BATCH_TOKENS = 65_536
 Listener = Callable[[list[list[int]]], None]
 
 
-@torch.no_grad()
+@weights_held_still()
 def sample(
     policy: Policy,
     prompts: Sequence[Sequence[int]],
@@ -142,7 +143,7 @@ def _decode_shared(
         decoder = GraphedDecoder(policy, list(by_prompt), cache, row_prompts, most)
         twins = [[row] for same in twins for row in same]
     else:
-        decoder = SharedPrefixDecoder(policy, list(by_prompt), cache)
+        decoder = SharedPrefixDecoder(policy, list(by_prompt), cache, len(rows))
     while True:
         draws.draw(decoder.logits(), twins)
         branches: dict[tuple[int, int], list[int]] = {}
@@ -156,11 +157,19 @@ def _decode_shared(
         decoder.remember(ended)
         if not branches:
             return
-        places, tokens = map(list, zip(*branches, strict=True))
+        order = _with_fewest_moves(list(branches))
+        places, tokens = map(list, zip(*order, strict=True))
         if places != list(range(len(twins))):
             decoder.keep_rows(places)
-        twins = list(branches.values())
+        twins = [branches[branch] for branch in order]
         decoder.advance(torch.tensor(tokens, device=policy.device))
+
+
+def _with_fewest_moves(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """One branch of each place stays there, and the others fill the gaps."""
+    staying = {branch[0]: branch for branch in branches if branch[0] < len(branches)}
+    moving = (branch for branch in branches if staying.get(branch[0]) != branch)
+    return [staying.get(place) or next(moving) for place in range(len(branches))]
 
 
 def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws) -> None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from engine.models.attention import run_backbone, text_inputs
+from engine.models.block_attention import Block, attend_in_blocks
 from engine.models.policy import Policy
 from engine.models.prefix_tree import Ints, PrefixTree
 
@@ -31,6 +31,9 @@ class Known(NamedTuple):
 
     def others(self, tree: PrefixTree) -> Ints:
         return np.delete(np.arange(len(tree.tokens)), self.nodes)
+
+    def among_others(self, nodes: Ints) -> Ints:
+        return nodes - np.searchsorted(self.nodes, nodes)
 
 
 def tree_forward(
@@ -58,43 +61,35 @@ class _TreeLayout:
     def __init__(
         self, tree: PrefixTree, nodes: Ints, device: torch.device, keep: KeyValueSink | None, known: Known | None
     ) -> None:
-        self.keep, self.known = keep, known
-        self.visible: list[Tensor] = []  # for each block, [queries, keys]
-        self.biases: list[Tensor] = []
-        block_keys = []
-        for queries in _blocks(nodes, CPU_BLOCK if device.type == "cpu" else GPU_BLOCK):
-            keys = np.concatenate([tree.ancestors(queries[0]), np.arange(queries[0], queries[-1] + 1)])
-            visible = (keys <= queries[:, None]) & (queries[:, None] < tree.ends[keys])
-            self.visible.append(torch.from_numpy(visible).to(device))
-            block_keys.append(keys)
-        self.key_counts = [len(keys) for keys in block_keys]
-        self.key_nodes = torch.from_numpy(np.concatenate(block_keys)).to(device)
+        self.tree, self.nodes, self.keep, self.known = tree, nodes, keep, known
+        self.blocks: list[Block] = []
         if known:
+            self.known_layers = known.states.unbind()  # the gradient of each index would be as large as them all
             self.known_places = torch.from_numpy(known.places).to(device)
             self.tree_order = torch.from_numpy(np.argsort(np.concatenate([known.nodes, nodes]))).to(device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        own_keys = key
         if self.known:
             key, value = (
                 torch.cat([old.index_select(1, self.known_places), new], dim=1).index_select(1, self.tree_order)
-                for old, new in zip(self.known.states[layer], (key, value), strict=True)
+                for old, new in zip(self.known_layers[layer], (key, value), strict=True)
             )
         if self.keep:
             self.keep(key, value)
-        per_head = query.shape[2]
-        if not self.biases:
-            # Made once: given booleans, every layer would make and keep its own copy.
-            self.biases = [
-                torch.where(visible, 0.0, -torch.inf).to(query.dtype).repeat_interleave(per_head, dim=0)
-                for visible in self.visible
-            ]
-        # One gather for all blocks, as the gradient of each gather is as large as the whole tree.
-        keys, values = (
-            tensor.index_select(1, self.key_nodes)[None].split(self.key_counts, dim=2) for tensor in (key, value)
-        )
-        queries = query.flatten(1, 2)[None].split([len(bias) for bias in self.biases], dim=2)
-        outputs = [
-            scaled_dot_product_attention(*block, scale=scale)
-            for block in zip(queries, keys, values, self.biases, strict=True)
-        ]
-        return torch.cat(outputs, dim=2)[0].unflatten(1, (-1, per_head))
+        self.blocks = self.blocks or list(self._plan_blocks(query))
+        output = attend_in_blocks(query.transpose(0, 1).flatten(1, 2), key, value, self.blocks, scale, own_keys)
+        return output.unflatten(1, (len(query), -1)).transpose(0, 1)
+
+    def _plan_blocks(self, query: Tensor) -> Iterator[Block]:
+        per_head, first = query.shape[2], 0
+        for nodes in _blocks(self.nodes, CPU_BLOCK if query.is_cpu else GPU_BLOCK):
+            keys = np.concatenate([self.tree.ancestors(nodes[0]), np.arange(nodes[0], nodes[-1] + 1)])
+            seeing, seen, ends = (
+                torch.from_numpy(each).to(query.device) for each in (nodes, keys, self.tree.ends[keys])
+            )
+            seeing = seeing.repeat_interleave(per_head)[:, None]
+            bias = torch.where((seen <= seeing) & (seeing < ends), 0.0, -torch.inf).to(query.dtype)
+            yield Block(slice(first, first + len(bias)), seen, bias)
+            first += len(bias)

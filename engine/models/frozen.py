@@ -1,0 +1,89 @@
+"""Products with weights that never change, prepared once for a base model and all its adapters."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from engine.models.devices import total_memory
+
+PACKED_MEMORY_SHARE = 0.1  # and as much again for the backward pass
+USUAL_ROWS = 16  # a hint for oneDNN's layout
+
+_prepared = WeakTensorKeyDictionary()
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and not module.weight.requires_grad and not module._forward_pre_hooks
+
+
+def frozen_product(linears: Sequence[Any]) -> "_Stacked | _Packed":
+    """Their outputs side by side, from one product."""
+    by_count = _prepared.setdefault(linears[0].weight, {})
+    if len(linears) not in by_count:
+        by_count[len(linears)] = _Packed(linears) if _should_pack(linears) else _Stacked(linears)
+    return by_count[len(linears)]
+
+
+def _should_pack(linears: Sequence[Any]) -> bool:
+    weight = linears[0].weight
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    suits = {torch.float32: torch.cpu._is_avx2_supported(), torch.bfloat16: torch.cpu._is_avx512_bf16_supported()}
+    products = [product for by_count in list(_prepared.values()) for product in list(by_count.values())]
+    packed = sum(each.nbytes for each in products if isinstance(each, _Packed))
+    needed = sum(each.weight.nbytes for each in linears)
+    return suits.get(weight.dtype, False) and packed + needed <= PACKED_MEMORY_SHARE * total_memory(weight.device)
+
+
+def _stack(linears: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    weight = torch.cat([each.weight for each in linears]) if len(linears) > 1 else linears[0].weight.detach()
+    return weight, None if linears[0].bias is None else torch.cat([each.bias for each in linears])
+
+
+class _Stacked:
+    def __init__(self, linears: Sequence[Any]) -> None:
+        self.weight, self.bias = _stack(linears)
+        for each, part in zip(linears, self.weight.split([each.out_features for each in linears]), strict=True):
+            each.weight.data = part  # the same values, so that they are held once
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class _Packed:
+    """In oneDNN's own layout. It otherwise rearranges them for every product, which is half of a decoding step."""
+
+    def __init__(self, linears: Sequence[Any]) -> None:
+        weight, self.bias = _stack(linears)
+        self.weight, self.nbytes = _pack(weight), weight.nbytes
+
+    @cached_property
+    def transposed(self) -> Tensor:
+        return _pack(self.weight.to_dense().T.contiguous())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _PackedProduct.apply(x, self) if x.requires_grad else _multiply(x, self.weight, self.bias)
+
+
+class _PackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: _Packed) -> Tensor:
+        ctx.packed = packed
+        return _multiply(x, packed.weight, packed.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _multiply(gradient, ctx.packed.transposed, None), None
+
+
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
+
+
+def _multiply(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
