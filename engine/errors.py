@@ -4,11 +4,16 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from engine.redaction import redact
+
 
 class LabError(Exception):
     """Shown as its message alone, with no traceback."""
 
     exit_code: int
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
 
 
 class InputError(LabError):
@@ -21,8 +26,8 @@ class ConfigError(InputError):
     """One or more bad settings, by dotted key, so that a form can show each beside its field."""
 
     def __init__(self, problems: dict[str, str]) -> None:
-        super().__init__(problems)
-        self.problems = problems
+        self.problems = {key: redact(message) for key, message in problems.items()}
+        super().__init__(self.problems)
 
     def __str__(self) -> str:
         return "\n".join(f"{key}: {message}" for key, message in self.problems.items())

@@ -19,7 +19,6 @@ from typing import IO, Any
 
 from engine.errors import InputError, Stopped
 from engine.processes import KILL_SIGNAL_CODE, kill_descendants, start_module
-from engine.redaction import redact
 
 START_SECONDS = 120
 GRACE_SECONDS = 2
@@ -81,7 +80,7 @@ class Sandbox:
             raise
         value, error = answer
         if error:
-            raise InputError(f"{what} failed: {redact(error)}")
+            raise InputError(f"{what} failed: {error}")
         return value
 
     def _wait(self, began: float, seconds: float, what: str) -> Any:

@@ -116,6 +116,12 @@ def test_a_token_in_a_setting_or_in_code_is_refused(model, store, cli, secrets, 
     assert not list(store.folder.iterdir())
 
 
+def test_a_token_typed_in_the_wrong_place_is_not_repeated_by_the_error(cli, secrets):
+    for arguments in (["stop", TOKEN], ["train", TOKEN], ["train", "quickstart", "--set", f"env.name={TOKEN}"]):
+        error = cli(*arguments, code=2)
+        assert "[hidden]" in error and TOKEN not in error
+
+
 def test_logs_of_data_lose_tokens_and_nothing_else(secrets, monkeypatch, tmp_path):
     monkeypatch.setenv("SOME_KEY", "1234567890")
     monkeypatch.setenv("OTHER_PASSWORD", "postgres")

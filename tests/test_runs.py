@@ -72,6 +72,22 @@ def test_a_damaged_status_spoils_no_other_run_and_resumes(model, store, cli):
     assert store.queue() == [other, damaged]
 
 
+def test_a_run_that_could_not_be_opened_is_listed_once_it_can(model, store):
+    run = store.create(tiny_config(model))
+    aside = (run.folder / "run.json").rename(store.home / "run.json")
+    assert store.runs() == []
+    aside.rename(run.folder / "run.json")
+    assert store.runs() == [run]
+
+
+def test_a_run_whose_weights_are_anothers_base_is_not_deleted(model, store, cli):
+    first = store.create(tiny_config(model, lora__all_weights=True))
+    first.stop()
+    shutil.copytree(model, first.checkpoint_folder("grpo") / "4")
+    second = store.create(tiny_config(model, adapter=first.id))
+    assert f"{second.id} has this run's weights" in cli("delete", first.id, code=2)
+
+
 def test_polling_the_queue_reads_only_the_runs_that_are_in_it_or_changed(model, store, monkeypatch):
     waiting, first = (store.create(tiny_config(model)) for _ in range(2))
     first.stop()

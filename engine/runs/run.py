@@ -35,7 +35,10 @@ class Run:
     @cached_property
     def config(self) -> RunConfig:
         self.check_format()
-        return stored_config(self.folder / "config.toml")
+        try:
+            return stored_config(self.folder / "config.toml")
+        except (InputError, ValueError, FileNotFoundError) as error:
+            raise InputError(f"{self.folder / 'config.toml'} is damaged. Mend it or delete the run.\n{error}") from None
 
     def check_format(self) -> None:
         try:

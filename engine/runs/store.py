@@ -70,7 +70,7 @@ class RunStore:
         for other in self.queue():
             if not other.start_adapter.exists() and Path(other.config.adapter or "").is_relative_to(run.folder):
                 raise InputError(f"Run {other.id} is about to start from this run's adapter. Wait, or stop it first.")
-        for other in self.runs() if run.config.lora.all_weights else ():
+        for other in self.runs() if _has_whole_models(run) else ():
             if Path(other.config.model).is_relative_to(run.folder):
                 raise InputError(f"Run {other.id} has this run's weights as its base model. Delete it first.")
         remove_folder(run.folder)
@@ -158,3 +158,8 @@ class RunStore:
 
     def _holds(self, run_id: str) -> bool:
         return bool(_RUN_ID.fullmatch(run_id)) and (self.folder / run_id / "status.json").is_file()
+
+
+def _has_whole_models(run: Run) -> bool:
+    """Told from its files, so that a run with a damaged config can be deleted."""
+    return any(file for pattern in ("*", "checkpoints/*/*") for file in run.folder.glob(f"{pattern}/config.json"))
