@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 
-from engine.config_sections import LENGTHS, Curriculum, Eval, Lora, Sampling, Stage, Train, WarmStart
+from engine.config_sections import LENGTHS, Backend, Curriculum, Eval, Lora, Sampling, Stage, Train, WarmStart
 from engine.envs.contract import EnvOptions, Layer
 from engine.envs.registry import ENVIRONMENTS
 from engine.errors import ConfigError
@@ -28,8 +28,8 @@ class RunConfig(Settings):
     device: Literal["auto", "cpu", "cuda", "mps"] = setting(
         "auto", "Device", "Auto takes an NVIDIA GPU if there is one, otherwise the CPU."
     )
-    precision: Literal["auto", "bf16", "fp32"] = setting(
-        "auto", "Precision", "Of the frozen weights. Auto takes bf16 where the hardware is fast at it."
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = setting(
+        "auto", "Precision", "Auto takes bf16 where it is fast, fp16 on older GPUs and fp32 on other CPUs."
     )
     quantization: Literal["auto", "none", "4bit"] = setting(
         "auto", "Quantisation", "4bit is QLoRA. Auto takes it only if the weights would fill half the memory."
@@ -42,6 +42,7 @@ class RunConfig(Settings):
     torch_compile: Literal["auto", "on", "off"] = setting(
         "auto", "Compile", "Fuse the model's small operations with torch.compile: faster steps after a slower first."
     )
+    backend: Backend = Backend()
     env: SerializeAsAny[EnvOptions]
     rewards: dict[str, float] = Field(default_factory=dict, validate_default=True)
     layers: LayerOptions = Field(LayerOptions(), validate_default=True)

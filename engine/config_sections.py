@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError, ValidationInfo, field_validator, model_validator
 
-from engine.settings import Json, Names, Settings, setting, suggest
+from engine.settings import URL_PATTERN, Json, Names, Settings, setting, suggest
 
 DEFAULT_STEPS = 100
 MAX_STEPS = 10**7
@@ -174,6 +174,28 @@ class Lora(Settings):
     )
     rank: int = setting(8, "LoRA rank", "The adapter's size. A starting adapter keeps its own.", ge=1, le=1024)
     alpha: float = setting(16.0, "LoRA alpha", "The adapter's effect is scaled by alpha / rank.", gt=0)
+
+
+class Backend(Settings):
+    trainer: Literal["auto", "native", "unsloth"] = setting(
+        "auto", "Trainer", "Auto is the native, shared-prefix one. Unsloth is an extra, for NVIDIA GPUs."
+    )
+    sampler: Literal["auto", "native", "vllm"] = setting(
+        "auto", "Sampler", "Auto is the native one, unless Unsloth or a vLLM server is given."
+    )
+    parallel: Literal["auto", "ddp", "fsdp"] = setting(
+        "auto", "Several processes", "Auto takes FSDP for all weights and DDP for LoRA, if there are several."
+    )
+    processes: int | None = setting(
+        None, "Processes", "On each machine. Empty is one or, with DDP or FSDP chosen, one a GPU.", ge=1, le=64
+    )
+    machines: int = setting(1, "Machines", "They share the store’s folder, and join with one command.", ge=1, le=64)
+    vllm_url: str | None = setting(
+        None, "vLLM server", "The address of trl vllm-serve. Empty runs vLLM on the run’s GPUs.", pattern=URL_PATTERN
+    )
+    tensor_parallel: int = setting(1, "vLLM tensor parallelism", "Processes that hold one engine.", ge=1, le=64)
+    vllm_memory: float = setting(0.4, "vLLM’s memory", "Its share of each of the run’s GPUs.", gt=0, lt=1)
+    vllm_context: int = setting(4096, "vLLM’s context", "The most tokens in a prompt with its reply.", ge=16)
 
 
 class Eval(Settings):

@@ -16,15 +16,25 @@ class Gpu(NamedTuple):
 
 
 @cache
-def find_gpu() -> Gpu | None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits", "--id=0"]
+def _visible_gpus() -> list[Gpu]:
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen in ("", "-1"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     try:
-        name, _, mebibytes = subprocess.check_output(query, text=True, timeout=10).rpartition(",")
-        return Gpu(name.strip(), int(mebibytes) * 2**20)
+        rows = [line.rpartition(",") for line in subprocess.check_output(query, text=True, timeout=10).splitlines()]
+        gpus = [Gpu(name.strip(), int(mebibytes) * 2**20) for name, _, mebibytes in rows]
     except (OSError, subprocess.SubprocessError, ValueError):
-        return None
+        return []
+    return gpus[: len(chosen.split(",")) if chosen else None]  # a machine's cards are taken to be alike
+
+
+def find_gpu() -> Gpu | None:
+    return next(iter(_visible_gpus()), None)
+
+
+def count_gpus() -> int:
+    return len(_visible_gpus())
 
 
 def describe_hardware() -> str:

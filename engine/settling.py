@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub.utils import validate_repo_id
 from pydantic import ValidationError
 
+from engine.backends.support import check_backends
 from engine.config import MAX_WEIGHT, RunConfig
 from engine.envs.contract import Environment
 from engine.envs.registry import make_environment
@@ -19,6 +20,7 @@ from engine.user_code import reward_functions
 def settle(config: RunConfig) -> RunConfig:
     """The config with what was guessed or declared in code written in, so that the run records it."""
     check_sources(config)
+    check_backends(config)
     for tracker in config.train.report_to:
         if find_spec(tracker) is None:
             raise ConfigError({"train.report_to": f"{tracker} is not installed. Run: pip install {tracker}"})

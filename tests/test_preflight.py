@@ -11,6 +11,7 @@ from engine.diagnosis.check import DoesNotFit, check
 from engine.diagnosis.preflight import Preflight, judge, rehearsal_config
 from engine.diagnosis.rehearsal import rehearse
 from engine.errors import InputError
+from engine.runs.rollout_log import step_rollouts
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 from tests.tiny import dataset_config, tiny_config, write_questions
@@ -66,6 +67,14 @@ def test_replies_that_do_not_parse_call_for_a_warm_start_and_are_no_fault_before
     assert findings["unparsed"].changes == {"warm_start.steps": 200}
     report = check_here(store, tiny_config(model, warm_start__steps=200, sampling__max_completion_length=16))
     assert report.before_warm_start and not report.findings and "only after the warm start" in report.verdict()
+
+    # The step that is timed has replies as short and as alike as a warm start will make them.
+    (rehearsed,) = [run for run in store.runs() if run.config.warm_start.steps]
+    untaught, timed = rehearsed.metrics()
+    assert report.step_seconds == timed["step_time"]
+    assert timed["completions/mean_length"] < untaught["completions/mean_length"] - 2
+    for group in step_rollouts(rehearsed)["groups"]:
+        assert 1 < len({each["replies"][0]["text"] for each in group["rollouts"]}) < len(group["rollouts"])
 
 
 def test_a_worker_that_is_killed_means_memory_and_checks_take_turns(model, store):

@@ -7,6 +7,7 @@ from statistics import median
 import numpy as np
 from pydantic import BaseModel
 
+from engine.backends.support import process_count
 from engine.config import RunConfig
 from engine.diagnosis.finding import Finding, cut_off, no_signal, truncation
 from engine.runs.log_tail import Columns, read_columns
@@ -77,25 +78,39 @@ def measurements_file(run: Run) -> Path:
 
 
 def rehearsal_config(config: RunConfig) -> RunConfig:
-    train: dict[str, object] = {"max_minutes": None, "warmup_ratio": 0.0, "report_to": []}
-    warm_start = {"steps": min(WARM_START_STEPS, config.warm_start.steps)}
+    """With several machines, this one's share."""
+    train, warm_start, machines = config.train, config.warm_start, config.backend.machines
+    changes: dict[str, dict[str, object]] = {
+        "train": {
+            "max_minutes": None,
+            "warmup_ratio": 0.0,
+            "report_to": [],
+            "prompts_per_step": train.prompts_per_step // machines,
+            "prompts_per_update": train.prompts_per_update and train.prompts_per_update // machines,
+        },
+        "warm_start": {
+            "steps": min(WARM_START_STEPS, warm_start.steps),
+            "batch_size": max(1, warm_start.batch_size // machines),
+        },
+        "backend": {"machines": 1, "processes": (local := process_count(config))}
+        | ({"parallel": "auto"} if local == 1 else {}),
+    }
     return config.model_copy(
-        update={
-            "train": config.train.model_copy(update=train),
-            "warm_start": config.warm_start.model_copy(update=warm_start),
-        }
+        update={name: getattr(config, name).model_copy(update=own) for name, own in changes.items()}
     )
 
 
 def judge(config: RunConfig, rehearsed: Run, peak_resident_bytes: int) -> Preflight:
     measured = Measurements.model_validate_json(measurements_file(rehearsed).read_bytes())
-    log, status, (update,) = read_columns(rehearsal_log(rehearsed)), rehearsed.status(), rehearsed.metrics()
+    log, status, updates = read_columns(rehearsal_log(rehearsed)), rehearsed.status(), rehearsed.metrics()
     warm_times = [record["step_time"] for record in rehearsed.metrics("warm_start")]
-    steps, seconds = _projection(config, measured, update["step_time"], median(warm_times or [0]))
+    before_warm_start = config.warm_start.steps > WARM_START_STEPS
+    step_seconds = updates[-1 if before_warm_start else 0]["step_time"]
+    steps, seconds = _projection(config, measured, step_seconds, median(warm_times or [0]))
     report = Preflight(
-        groups=log.rows * config.train.prompts_per_step,
+        groups=log.rows * rehearsed.config.train.prompts_per_step,
         samples=config.sampling.num_generations,
-        before_warm_start=config.warm_start.steps > WARM_START_STEPS,
+        before_warm_start=before_warm_start,
         layers={name: _signal(log, name, weight) for name, weight in rehearsed.config.weights.items()},
         no_signal_share=log.mean("frac_reward_zero_std"),
         parsed_share=log.mean("completions/parsed_ratio"),
@@ -103,12 +118,12 @@ def judge(config: RunConfig, rehearsed: Run, peak_resident_bytes: int) -> Prefli
         prompt_tokens_mean=log.mean("prompts/mean_length"),
         prompt_tokens_max=int(log.values("prompts/max_length").max()),
         completion_tokens_mean=log.mean("completions/mean_length"),
-        grad_norm=update["grad_norm"],
+        grad_norm=updates[0]["grad_norm"],
         peak_memory_bytes=(status.setup["device"] == "cuda" and status.progress.gpu_memory_bytes)
         or peak_resident_bytes,
         memory_total_bytes=measured.memory_total_bytes,
         steps=steps,
-        step_seconds=update["step_time"],
+        step_seconds=step_seconds,
         projected_seconds=seconds,
         setup=status.setup,
         notes=status.notes,

@@ -6,7 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from random import Random
 
-from engine.diagnosis.preflight import GROUPS, Measurements, measurements_file, rehearsal_log
+from engine.diagnosis.as_if_taught import as_if_taught
+from engine.diagnosis.preflight import GROUPS, WARM_START_STEPS, Measurements, measurements_file, rehearsal_log
 from engine.runs.files import append_record, write_text
 from engine.task import Task
 from engine.training import worker
@@ -17,30 +18,38 @@ GOOD_REPLIES = 64
 
 
 def rehearse(reporter: Reporter) -> None:
+    from engine.backends.launch import leading
     from engine.evaluation.held_out import evaluation_size
     from engine.models.devices import total_memory
-    from engine.training import pipeline
+    from engine.training import pipeline, setup
     from engine.training.schedule import Schedule
     from engine.training.stage import run_stage
     from engine.training.validation import validation_size
 
-    pipeline.fix_quantization(reporter)
+    setup.fix_quantization(reporter)
     run, config = reporter.run, reporter.run.config
     with closing(Task(config)) as task:
-        base = pipeline.load_for(reporter, task)
-        loading_seconds = reporter.seconds_spent
-        pipeline.make_start(reporter, task, base)
-        problems = evaluation_size(task)
-        reporter.report("timing")
-        cost = pipeline.time_evaluation(reporter, task, base, TIMING_SECONDS) if problems else None
-
-        trainer = pipeline.grpo_trainer(reporter, task, base, Schedule(1))
-        batches = math.ceil(GROUPS / config.train.prompts_per_step)
-        for batch in range(1, batches):  # first, so that the update's time is not that of a cold start
-            reporter.report("sampling", batch - 1, batches - 1)
-            append_record(rehearsal_log(run), trainer.source.sample(batch, batches)[1])
-        with closing(trainer.source.curriculum):
-            run_stage(trainer, "grpo", reporter)
+        base = setup.load_for(reporter, task)
+        problems, batches = evaluation_size(task), math.ceil(GROUPS / config.train.prompts_per_step)
+        lengths = _good_reply_tokens(task)
+        # A warm start that was cut short leaves the replies untaught, so a second step is taken, for the time alone.
+        steps = 2 if config.warm_start.steps == WARM_START_STEPS and lengths else 1
+        with leading(reporter) as team:
+            loading_seconds = reporter.seconds_spent
+            pipeline.make_start(reporter, task, base, team)
+            reporter.report("timing")
+            cost = pipeline.time_evaluation(reporter, task, base, TIMING_SECONDS) if problems else None
+            with pipeline.grpo_stage(reporter, task, base, team, Schedule(steps)) as (trainer, source):
+                for batch in range(1, batches):  # first, so that the update's time is not that of a cold start
+                    reporter.report("sampling", batch - 1, batches - 1)
+                    append_record(rehearsal_log(run), source.sample(batch, batches)[1])
+                untaught = source.actor_at
+                source.actor_at = lambda temperature: (
+                    as_if_taught(task, untaught, temperature, lengths)
+                    if trainer.state.global_step
+                    else untaught(temperature)
+                )
+                run_stage(trainer, "grpo", reporter)
         append_record(rehearsal_log(run), run.metrics()[0])
 
         measurements = Measurements(
@@ -49,7 +58,7 @@ def rehearse(reporter: Reporter) -> None:
             validation_seconds=validation_size(task, problems) * cost.one_pass if cost else 0.0,
             train_size=task.env.train_size,
             has_demonstrations=_demonstrates(task),
-            good_reply_tokens=_good_reply_tokens(task),
+            good_reply_tokens=lengths,
             memory_total_bytes=total_memory(base.device),
         )
     write_text(measurements_file(run), measurements.model_dump_json())

@@ -12,29 +12,32 @@ from pathlib import Path
 import torch
 from peft import PeftModel
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from engine.models.adapters import save_adapter
 from engine.models.attention import language_model
+from engine.models.devices import DTYPES
 from engine.models.loading import load_base
 from engine.models.policy import Policy
 
 
 def load_like(base: Policy, source: str, precision: str | None = None) -> Policy:
     """Another whole model of the base's shape, on its device and with its template."""
-    precision = precision or ("bf16" if base.model.dtype == torch.bfloat16 else "fp32")
+    precision = precision or next(name for name, dtype in DTYPES.items() if dtype == base.model.dtype)
     # A vision tower is never trained, so the base's serves it, with the features that it already has.
     return replace(load_base(source, base.device.type, precision), encoder=base.encoder, vision=base.vision)
 
 
-def with_all_weights(base: Policy, source: str, adapter: str | None = None) -> Policy:
-    """A trainable copy of `source`, with any adapter merged into it."""
+def with_all_weights(base: Policy, source: str, adapter: str | None = None, sharded: bool = False) -> Policy:
+    """A trainable copy of `source`, with any adapter merged into it. A master to be sharded gets no gradients yet."""
     policy = load_like(base, source, "fp32")
     master = PeftModel.from_pretrained(policy.model, adapter).merge_and_unload() if adapter else policy.model
-    policy = replace(policy if base.model.dtype == torch.float32 else load_like(base, source), master=master)
+    is_its_own_copy = base.model.dtype == torch.float32 and not sharded
+    policy = replace(policy if is_its_own_copy else load_like(base, source), master=master)
     for model in (policy.model, master):
         for weight in chain(language_model(model).parameters(), model.get_output_embeddings().parameters()):
             weight.requires_grad_(True)
-    for working, exact in _pairs(policy):
+    for working, exact in [] if sharded else weight_pairs(policy):
         working.register_post_accumulate_grad_hook(partial(_hand_over, exact))
     refresh_working_copy(policy)
     return policy
@@ -42,20 +45,21 @@ def with_all_weights(base: Policy, source: str, adapter: str | None = None) -> P
 
 @torch.no_grad()
 def refresh_working_copy(policy: Policy) -> None:
-    for working, exact in _pairs(policy):
-        working.copy_(exact)
+    for working, exact in weight_pairs(policy):
+        working.copy_(exact.to(working.dtype).full_tensor() if isinstance(exact, DTensor) else exact)
 
 
-def save_weights(policy: Policy, folder: Path) -> None:
-    """What was trained: the adapter, or a whole model that loads by itself."""
+def save_weights(policy: Policy, folder: Path, gathered: dict[str, Tensor] | None = None) -> None:
+    """What was trained: the adapter, or a whole model that loads by itself. `gathered` is a sharded master's."""
     if policy.master:
-        policy.master.save_pretrained(folder)
+        policy.master.save_pretrained(folder, state_dict=gathered)
         policy.encoder.save(folder)
     else:
         save_adapter(policy.model, folder)
 
 
-def _pairs(policy: Policy) -> list[tuple[Tensor, Tensor]]:
+def weight_pairs(policy: Policy) -> list[tuple[Tensor, Tensor]]:
+    """Each trained weight of the working copy, with the master's."""
     if policy.master is None or policy.master is policy.model:
         return []
     pairs = zip(policy.model.parameters(), policy.master.parameters(), strict=True)

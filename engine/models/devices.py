@@ -5,6 +5,8 @@ import torch
 
 from engine.errors import InputError
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
 
 def choose_device(setting: str) -> torch.device:
     available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
@@ -16,8 +18,11 @@ def choose_device(setting: str) -> torch.device:
 
 
 def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
-    use_bf16 = _is_fast_at_bf16(device) if setting == "auto" else setting == "bf16"
-    return torch.bfloat16 if use_bf16 else torch.float32
+    if setting != "auto":
+        return DTYPES[setting]
+    if _is_fast_at_bf16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
 
 
 def _is_fast_at_bf16(device: torch.device) -> bool:
@@ -28,5 +33,5 @@ def _is_fast_at_bf16(device: torch.device) -> bool:
 
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        return int(torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction())
     return psutil.virtual_memory().total

@@ -14,6 +14,7 @@ from transformers import (
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from engine.backends.quantization import WEIGHTS_SHARE, four_bit_arguments, keep_trainable
+from engine.backends.support import asked_for
 from engine.config import RunConfig
 from engine.errors import InputError
 from engine.models.attention import IMPLEMENTATION, why_not_fast
@@ -65,7 +66,7 @@ def load_for_run(run: Run) -> Policy:
 def needs_four_bits(config: RunConfig) -> bool:
     """What auto goes by: 4-bit is slower and less exact, so it is for weights that would crowd out training."""
     device = choose_device(config.device)
-    if config.lora.all_weights or device.type == "mps":
+    if config.lora.all_weights or device.type == "mps" or "vllm" in asked_for(config):
         return False
     model_config = AutoConfig.from_pretrained(config.model, trust_remote_code=False)
     stored = sum(file.stat().st_size for file in weight_files(config.model, model_config))

@@ -41,6 +41,7 @@ class Response(NamedTuple):
     completion_ids: Sequence[int] = ()
     temperature: float = 1.0
     no_room: str | None = None  # instead of a reply: why the prompt does not fit the model's context
+    logprobs: Sequence[float] = ()  # from a sampler whose odds may differ from the trainer's
 
 
 Actor = Callable[[Sequence[Request]], Sequence[Response]]

@@ -1,8 +1,10 @@
 """The actor that samples from a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
+from engine.backends.chunks import Chunks
 from engine.envs.contract import Reply
 from engine.models.decoding import Decoding
 from engine.models.policy import Policy
@@ -11,8 +13,36 @@ from engine.models.sampler import sample, why_no_room
 from engine.rollouts.collector import Actor, Request, Response
 
 
-def model_actor(policy: Policy, decoding: Decoding) -> Actor:
-    encoder = policy.encoder
+class Drawn(NamedTuple):
+    ids: list[int]
+    logprobs: Sequence[float] = ()
+
+
+Sampler = Callable[[Sequence[Sequence[int]], Sequence[int], Decoding, PrefixCache | None], list[Drawn]]
+
+
+class OwnSampler:
+    """Each row has its own seed, so fewer rows at a time give the same samples."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.chunks = policy, Chunks()
+
+    def __call__(
+        self, prompts: Sequence[Sequence[int]], seeds: Sequence[int], decoding: Decoding, cache: PrefixCache | None
+    ) -> list[Drawn]:
+        def draw() -> list[Drawn]:
+            affordable = None if self.chunks.most_rows else cache
+            return [
+                Drawn(ids)
+                for part in self.chunks.split(len(prompts))
+                for ids in sample(self.policy, prompts[part], seeds[part], decoding, cache=affordable)
+            ]
+
+        return self.chunks.retrying(len(prompts), draw)
+
+
+def model_actor(policy: Policy, decoding: Decoding, sampler: Sampler | None = None) -> Actor:
+    encoder, draw = policy.encoder, sampler or OwnSampler(policy)
 
     def act(requests: Sequence[Request]) -> list[Response]:
         prompts: list[list[int]] = []
@@ -30,11 +60,10 @@ def model_actor(policy: Policy, decoding: Decoding) -> Actor:
         for own in dict.fromkeys(decodings[row] for row in fitting):
             rows = [row for row in fitting if decodings[row] == own]
             seeds = [requests[row].seed for row in rows]
-            for row, ids in zip(
-                rows, sample(policy, [prompts[row] for row in rows], seeds, own, cache=cache), strict=True
-            ):
+            drawn = draw([prompts[row] for row in rows], seeds, own, cache)
+            for row, (ids, logprobs) in zip(rows, drawn, strict=True):
                 reply = encoder.decode_reply(ids, encoder.opening(prompts[row])).after(requests[row].prompt)
-                responses[row] = Response(reply, prompts[row], ids, own.temperature)
+                responses[row] = Response(reply, prompts[row], ids, own.temperature, logprobs=logprobs)
         if cache:
             cache.end_turn()
         return responses

@@ -21,6 +21,7 @@ class Row(NamedTuple):
     finished: bool
     advantage: float
     temperature: float
+    logprobs: Sequence[float] = ()  # the sampler's, if they may differ from the trainer's
 
 
 class BatchSource:
@@ -84,7 +85,7 @@ class BatchSource:
 
 def _rows(group: Group, gains: list[float]) -> list[Row]:
     return [
-        Row(response.prompt_ids, response.completion_ids, response.reply.finished, gain, response.temperature)
+        Row(each.prompt_ids, each.completion_ids, each.reply.finished, gain, each.temperature, each.logprobs)
         for rollout, gain in zip(group.rollouts, gains, strict=True)
-        for _, response, _ in rollout.turns
+        for _, each, _ in rollout.turns
     ]

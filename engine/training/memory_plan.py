@@ -7,6 +7,8 @@ total memory and never from what happens to be free.
 from contextlib import closing
 from typing import NamedTuple
 
+from engine.backends.support import chosen_parallelism, chosen_sampler, process_count, team_size
+from engine.config import RunConfig
 from engine.models.devices import total_memory
 from engine.models.policy import Policy
 from engine.task import Task
@@ -34,12 +36,9 @@ def plan_memory(policy: Policy, task: Task, prompts: int, samples: int) -> Memor
     # A later turn is taken to add a reply and as much again as the opening prompt.
     own_tokens = turns * config.sampling.max_completion_length + (turns - 1) * prompt_tokens
     group_tokens = prompt_tokens * (1 if policy.fast else samples) + samples * own_tokens
-    group_bytes = group_tokens * _activation_bytes_per_token(policy)
+    group_bytes = group_tokens * activation_bytes_per_token(policy)
 
-    held = policy.transformer.get_memory_footprint()
-    if policy.master:  # with its gradients and two moments, and the base and the reference beside the working copy
-        held = 3 * held + 4 * policy.master.get_memory_footprint()
-    room = MEMORY_SHARE * (total_memory(policy.device) - held)
+    room = MEMORY_SHARE * (_own_memory(policy, config) - held_bytes(policy, config))
     budget = min(room, CPU_ACTIVATION_BYTES) if policy.device.type == "cpu" else room
     fitting = [size for size in range(1, prompts + 1) if prompts % size == 0 and size * group_bytes <= budget]
     size = max(fitting, default=1)
@@ -47,7 +46,26 @@ def plan_memory(policy: Policy, task: Task, prompts: int, samples: int) -> Memor
     return MemoryPlan(size, prompts // size, checkpointing)
 
 
-def _activation_bytes_per_token(policy: Policy) -> int:
+def held_bytes(policy: Policy, config: RunConfig) -> int:
+    """All but activations, on one rank."""
+    weights = policy.transformer.get_memory_footprint()
+    trained = 4 * sum(weight.numel() for weight in policy.trained_model.parameters() if weight.requires_grad)
+    if not policy.master:  # the adapter's gradients, two moments and reference; Unsloth's base is beside ours
+        return weights * (1 + (config.backend.trainer == "unsloth")) + 4 * trained
+    if chosen_parallelism(config) == "fsdp":  # a micro-batch's gradients are whole until they are scattered
+        return 4 * weights + 4 * trained // team_size(config)
+    return 3 * weights + 4 * trained  # the base and the reference beside the working copy
+
+
+def _own_memory(policy: Policy, config: RunConfig) -> float:
+    total = total_memory(policy.device)
+    if policy.device.type == "cpu":
+        return total / process_count(config)
+    has_vllm = chosen_sampler(config) == "vllm" and not config.backend.vllm_url
+    return total * (1 - config.backend.vllm_memory * has_vllm)
+
+
+def activation_bytes_per_token(policy: Policy) -> int:
     config = policy.transformer.config.get_text_config()
     mlp_width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     values = config.num_hidden_layers * (12 * config.hidden_size + 4 * mlp_width)

@@ -4,7 +4,7 @@ The losses, optimiser, schedule and checkpoints stay TRL's. A step is one sample
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,14 +15,16 @@ from torch.nn.utils.rnn import pad_sequence
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
+from engine.backends.team import Team
 from engine.models.all_weights import refresh_working_copy
 from engine.models.logprobs import completion_logprobs
 from engine.models.policy import Policy
 from engine.runs.run import Run
+from engine.training.backprop import Score
 from engine.training.batches import BatchSource, Row
 from engine.training.memory_plan import MemoryPlan
 from engine.training.schedule import Schedule
-from engine.training.stage import StageTrainer, stage_arguments
+from engine.training.stage_trainer import StageTrainer
 from engine.training.trackers import tracker_arguments
 
 TRLS_SETTINGS = {
@@ -30,30 +32,32 @@ TRLS_SETTINGS = {
     *("entropy_coef", "loss_type", "scale_rewards", "mask_truncated_completions", "top_entropy_quantile"),
     *("epsilon", "epsilon_high"),
 }
+MOST_IMPORTANCE = 3.0  # TRL's cap on a token's weight, where the sampler's odds differ from the trainer's
 
 
 class GrpoTrainer(StageTrainer, GRPOTrainer):
+    before_update: Callable[[], None] | None = None
+
     def __init__(
         self,
         run: Run,
         policy: Policy,
-        source: BatchSource,
+        source: BatchSource | None,
         plan: MemoryPlan,
         schedule: Schedule,
         reference: Policy | None = None,
+        team: Team | None = None,
     ) -> None:
-        """`reference` is for a run that trains all weights, where TRL would load the model again by name."""
-        self.policy, self.source, self.plan, self.schedule, self.reference = policy, source, plan, schedule, reference
+        """A follower has no source. `reference` is for all weights, where TRL would load the model again by name."""
+        self.source, self.reference = source, reference
         self._micro_batches: deque[dict[str, Any]] = deque()
         self._rows: Sequence[Row] = ()  # of the micro-batch whose loss is being computed
         train, sampling = run.config.train, run.config.sampling
-        self.optim = train.optim
         arguments = GRPOConfig(
-            **stage_arguments(run, policy, plan, self.optim) | tracker_arguments(run),
+            **self.equip(run, policy, plan, schedule, train.optim, team or Team()) | tracker_arguments(run),
             **train.model_dump(include=TRLS_SETTINGS),
             **sampling.model_dump(exclude={"by_task"}),
             beta=0.0 if reference else train.beta,
-            max_steps=schedule.steps,
             warmup_steps=train.warmup_ratio,
             per_device_train_batch_size=plan.prompts_per_micro_batch * sampling.num_generations,
             disable_dropout=True,
@@ -65,28 +69,30 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             model=policy.trained_model,
             args=arguments,
             processing_class=policy.encoder.tokenizer,
-            train_dataset=Dataset.from_dict({"prompt": [""] * plan.prompts_per_micro_batch * plan.micro_batches}),
-            reward_funcs=source.sample,  # TRL insists on one; only the methods replaced below would call it
+            train_dataset=Dataset.from_dict({"prompt": [""]}),
+            reward_funcs=BatchSource.sample,  # TRL insists on one; only the methods replaced below would call it
         )
         self.beta = train.beta
         for weight, data in exact.items():  # over 4 bits TRL casts adapters to bf16, where small updates round away
             weight.data = data
+        if self.team.size > 1:  # TRL gathers a value for each row, and with episodes the ranks have unequal numbers
+            gather, pad = self.accelerator.gather, self.accelerator.pad_across_processes
+            self.accelerator.gather = lambda values: gather(pad(values, pad_index=torch.nan))
 
     def training_step(self, model: Any, placeholder: Any, num_items_in_batch: Any = None) -> Tensor:
         """Trainer makes a step's last update, so that its steps and checkpoints are ours. Any others are made here."""
-        accumulate = super(GRPOTrainer, self).training_step  # TRL's own only times it
         if not self._micro_batches:
             self._micro_batches.extend(self._generate_and_score_completions(placeholder))
             while len(self._micro_batches) > self.plan.micro_batches:
                 for _ in range(self.plan.micro_batches):
-                    accumulate(model, placeholder, num_items_in_batch)
+                    self.accumulate(model, placeholder)
                 self._update(model)
-        return accumulate(model, placeholder, num_items_in_batch)
+        return self.accumulate(model, placeholder)
 
     def _update(self, model: Any) -> None:
-        if torch.nn.utils.clip_grad_norm_(model.parameters(), self.args.max_grad_norm or torch.inf).isfinite():
-            self.optimizer.optimizer.step()  # Accelerate's wrapper steps only at Trainer's word
-            refresh_working_copy(self.policy)
+        self._get_grad_norm(model)
+        self.optimizer.optimizer.step()  # Accelerate's wrapper steps only at Trainer's word
+        refresh_working_copy(self.policy)
         model.zero_grad()
 
     def _prepare_inputs(self, placeholder: Any) -> dict[str, Any]:
@@ -96,24 +102,44 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         return batch
 
     def _generate_and_score_completions(self, placeholder: Any) -> list[dict[str, Any]]:
+        batches = [
+            self._as_tensors(rows) | {"num_items_in_batch": torch.tensor(tokens, device=self.policy.device)}
+            for rows, tokens in self.deal(self._sample)
+        ]
+        if self.before_update:
+            self.before_update()
+        self.use_vllm = bool(batches[0]["rows"][0].logprobs)  # with which TRL's loss applies the importance ratio
+        for number, batch in enumerate(batches):
+            if number >= self.plan.micro_batches or self.use_vllm:  # the former meet a policy that has moved since
+                batch["old_per_token_logps"] = self._logprobs(self.policy, batch["rows"])[0]
+            if self.use_vllm:
+                batch["importance_sampling_ratio"] = self._importance(batch)
+        if self.beta:
+            with nullcontext() if self.reference else use_adapter(self.policy.model, "ref"):
+                for batch in batches:
+                    batch["ref_per_token_logps"] = self._logprobs(self.reference or self.policy, batch["rows"])[0]
+        return batches
+
+    def _sample(self) -> list[tuple[list[Row], float]]:
+        """Every rank's micro-batches, each with the number of loss tokens in an update."""
+        assert self.source
         groups, metrics = self.source.sample(self.state.global_step, self.schedule.steps)
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
         size = self.plan.prompts_per_micro_batch
         batches = [
-            self._as_tensors([row for group in groups[start : start + size] for row in group])
-            for start in range(0, len(groups), size)
+            [row for group in groups[start : start + size] for row in group] for start in range(0, len(groups), size)
         ]
-        with torch.no_grad():
-            for batch in batches[self.plan.micro_batches :]:  # which meet a policy that has moved since it sampled
-                batch["old_per_token_logps"] = self._logprobs(self.policy, batch["rows"])[0]
-            if self.beta:
-                with nullcontext() if self.reference else use_adapter(self.policy.model, "ref"):
-                    for batch in batches:
-                        batch["ref_per_token_logps"] = self._logprobs(self.reference or self.policy, batch["rows"])[0]
-        loss_tokens = torch.stack([batch["completion_mask"].sum() for batch in batches]).sum()
-        an_update = loss_tokens * self.plan.micro_batches / len(batches)
-        return [batch | {"num_items_in_batch": an_update} for batch in batches]
+        tokens = sum(len(row.completion_ids) for rows in batches for row in rows if self._is_in_loss(row))
+        return [(rows, tokens * self.plan.micro_batches * self.team.size / len(batches)) for rows in batches]
+
+    def _importance(self, batch: dict[str, Any]) -> Tensor:
+        ours, mask = batch["old_per_token_logps"], batch["completion_mask"]
+        theirs = pad_sequence([torch.tensor(row.logprobs) for row in batch["rows"]], batch_first=True).to(ours)
+        gaps = (ours - theirs).nan_to_num(0.0) * mask
+        mean_gap = self.accelerator.reduce(gaps.abs().sum() / mask.sum().clamp(min=1), "mean")
+        self._metrics["train"]["sampling/sampling_logp_difference/mean"].append(mean_gap.item())
+        return gaps.exp().clamp(max=MOST_IMPORTANCE)
 
     def _as_tensors(self, rows: Sequence[Row]) -> dict[str, Any]:
         # Masks come from lengths, never from ids: the pad token may be the end token.
@@ -127,20 +153,24 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
     def _is_in_loss(self, row: Row) -> bool:
         return row.finished or not self.mask_truncated_completions
 
-    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[Tensor, Tensor, None]:
-        return *self._logprobs(self.policy, self._rows), None
+    def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[Tensor | None, ...]:
+        return *self.gradients.backprop.forward(self._score(self.policy, self._rows), len(self._rows)), None
 
-    def _logprobs(self, policy: Policy, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
-        """Each row's at the temperature that it was sampled at."""
+    def _logprobs(self, policy: Policy, rows: Sequence[Row]) -> Sequence[Tensor]:
+        return self.gradients.backprop.values(self._score(policy, rows), len(rows))
+
+    def _score(self, policy: Policy, rows: Sequence[Row]) -> Score:
+        """Each row's log-probs and entropies, at the temperature that it was sampled at."""
         # A row that is masked out of the loss still needs a place in the output.
         completions = [row.completion_ids[: None if self._is_in_loss(row) else 1] for row in rows]
         prompts, temperatures = [row.prompt_ids for row in rows], [row.temperature for row in rows]
-        width = max(len(row.completion_ids) for row in rows)
-        logprobs, entropies = (
+        width, entropy_grad = max(len(row.completion_ids) for row in rows), self.entropy_coef > 0
+        return lambda part: [
             torch.nn.functional.pad(values, (0, width - values.shape[1]))
-            for values in completion_logprobs(policy, prompts, completions, temperatures, self.entropy_coef > 0)
-        )
-        return logprobs, entropies
+            for values in completion_logprobs(
+                policy, prompts[part], completions[part], temperatures[part], entropy_grad
+            )
+        ]
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """TRL writes one with every checkpoint; ours is written when the run is published."""

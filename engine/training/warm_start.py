@@ -8,48 +8,51 @@ from typing import Any
 from torch import Tensor
 from transformers import TrainingArguments
 
+from engine.backends.team import Team
 from engine.envs.contract import Problem, Reply
 from engine.errors import InputError
 from engine.models.logprobs import completion_logprobs
 from engine.models.policy import Policy
 from engine.runs.run import Run
 from engine.task import Task
-from engine.training.memory_plan import plan_memory
+from engine.training.memory_plan import MemoryPlan
 from engine.training.problems import problems_for_step
 from engine.training.schedule import Schedule
-from engine.training.stage import StageTrainer, stage_arguments
+from engine.training.stage_trainer import StageTrainer
 
 WARMUP_SHARE = 0.05
 NO_DEMONSTRATIONS = "warm_start.steps: this task has no demonstrations. Set it to 0."
 
 
 class WarmStartTrainer(StageTrainer):
-    def __init__(self, run: Run, task: Task, policy: Policy, schedule: Schedule) -> None:
-        self.config, self.env, self.policy, self.schedule = run.config, task.env, policy, schedule
-        self.pool, self.span = task.env.demonstrated(), task.span()
-        if not self.pool:
-            raise InputError(NO_DEMONSTRATIONS)
-        settings = run.config.warm_start
-        self.optim = settings.optim
-        self.plan = plan_memory(policy, task, settings.batch_size, samples=1)
+    def __init__(
+        self, run: Run, policy: Policy, task: Task | None, plan: MemoryPlan, schedule: Schedule, team: Team
+    ) -> None:
+        """A follower has no task."""
+        self.config, settings = run.config, run.config.warm_start
+        if task:
+            self.env, self.pool, self.span = task.env, task.env.demonstrated(), task.span()
+            if not self.pool:
+                raise InputError(NO_DEMONSTRATIONS)
         self._micro_batches: deque[dict[str, Any]] = deque()
         arguments = TrainingArguments(
-            **stage_arguments(run, policy, self.plan, self.optim),
-            max_steps=schedule.steps,
+            **self.equip(run, policy, plan, schedule, settings.optim, team),
             learning_rate=settings.learning_rate,
             warmup_steps=WARMUP_SHARE,
             per_device_train_batch_size=1,
         )
-        placeholders: list[dict[str, Any]] = [{}] * self.plan.micro_batches
-        super().__init__(policy.trained_model, arguments, data_collator=lambda _: {}, train_dataset=placeholders)
+        super().__init__(policy.trained_model, arguments)
+
+    def training_step(self, model: Any, placeholder: Any, num_items_in_batch: Any = None) -> Tensor:
+        return self.accumulate(model, placeholder)
 
     def _prepare_inputs(self, placeholder: Any) -> dict[str, Any]:
         if not self._micro_batches:
-            self._micro_batches.extend(self._demonstrations())
+            self._micro_batches.extend(self.deal(self._demonstrations))
         return self._micro_batches.popleft()
 
     def _demonstrations(self) -> list[dict[str, Any]]:
-        count, parts = self.config.warm_start.batch_size, self.plan.micro_batches
+        count, parts = self.config.warm_start.batch_size, self.plan.micro_batches * self.team.size
         problems = problems_for_step(self.env, self.pool, self.config.seed, "warm_start", self.state.global_step, count)
         turns = [turn for problem in problems for turn in self._demonstrate(problem)]
         prompts, replies = zip(*turns, strict=True)
@@ -76,6 +79,10 @@ class WarmStartTrainer(StageTrainer):
                 episode.step(earlier[-1])
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> Tensor:
-        # Trainer averages over micro-batches, which makes this the mean over the step's tokens.
-        logprobs, _entropies = completion_logprobs(self.policy, inputs["prompts"], inputs["replies"])
-        return -logprobs.sum() / inputs["tokens"]
+        prompts, replies = inputs["prompts"], inputs["replies"]
+
+        def score(part: slice) -> list[Tensor]:
+            return [completion_logprobs(self.policy, prompts[part], replies[part])[0].sum(dim=1)]
+
+        # Trainer averages over micro-batches and ranks, which makes this the mean over the step's tokens.
+        return -self.gradients.backprop.forward(score, len(replies))[0].sum() / inputs["tokens"]

@@ -22,6 +22,7 @@ SECTIONS = {
     "lora": "LoRA",
     "eval": "Evaluation",
     "curriculum": "Curriculum",
+    "backend": "Back ends",
 }
 UP_FRONT = ("model", "adapter", "train.max_steps", "train.max_minutes")
 

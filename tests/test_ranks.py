@@ -1,0 +1,98 @@
+"""Several processes: real ones on the CPU, over gloo on loopback."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.config_files import override
+from engine.training import memory_plan
+from engine.training.reporter import Reporter
+from engine.training.worker import work
+from tests.tiny import save_model, stopping_at, tiny_config, train_here
+
+SAME = {"reward", "loss", "grad_norm", "learning_rate", "completions/mean_length"}
+
+
+@pytest.fixture(autouse=True)
+def one_group_at_a_time(monkeypatch):
+    """So that one process and two have the same micro-batches, within which some terms of the loss are means."""
+    monkeypatch.setattr(memory_plan, "CPU_ACTIVATION_BYTES", 0)
+
+
+def followers():
+    return [each for each in psutil.Process().children(recursive=True) if "engine.backends.follower" in each.cmdline()]
+
+
+def weights(run):
+    (file,) = run.final_adapter.glob("*.safetensors")
+    return load_file(file)
+
+
+def assert_same_training(ours, expected):
+    assert ours.status().state == expected.status().state == "finished", ours.status().failure
+    for stage in ("warm_start", "grpo"):
+        assert [each["step"] for each in ours.metrics(stage)] == [each["step"] for each in expected.metrics(stage)]
+        for got, wanted in zip(ours.metrics(stage), expected.metrics(stage), strict=True):
+            assert got.keys() == wanted.keys() and wanted["grad_norm"] > 0
+            for key in got.keys() & SAME:
+                assert got[key] == pytest.approx(wanted[key], rel=1e-3, abs=1e-5), (stage, got["step"], key)
+    torch.testing.assert_close(weights(ours), weights(expected), rtol=0, atol=1e-4)
+
+
+def test_two_processes_train_as_one_does_through_a_stop_and_a_resume(rhythm_model, store):
+    """With a warm start, episodes, two updates a step and validation."""
+    settings = {"mode": "episodes", "horizon": 3, "prompts_per_step": 4, "prompts_per_update": 2, "eval_steps": 2}
+    settings |= {"max_steps": 3, "optim": "sgd", "learning_rate": 0.1}
+    config = tiny_config(
+        rhythm_model,
+        device="cpu",
+        warm_start__steps=2,
+        warm_start__optim="sgd",
+        eval__episodes=4,
+        **{f"train__{key}": value for key, value in settings.items()},
+    )
+    listening = []
+
+    class Watching(stopping_at("grpo", 1)):
+        def report(self, phase, done=0, total=0):
+            if phase == "grpo":
+                sockets = [each for process in (psutil.Process(), *followers()) for each in process.net_connections()]
+                listening.extend(each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN)
+            super().report(phase, done, total)
+
+    alone, together = train_here(store, config), train_here(store, override(config, ["backend.processes=2"]), Watching)
+    assert (together.status().state, together.saved_step(), followers()) == ("stopped", 1, []), together.status()
+    together.resume()
+    work(Reporter(together))
+    assert_same_training(together, alone)
+    assert together.status().setup["processes"] == "DDP, 2 processes" and alone.status().setup["batches"][0] == "2"
+    assert together.status().setup["batches"] == "1 × 1 groups"
+    assert len(together.rollouts_log.read_text().splitlines()) == len(together.validation_log.read_text().splitlines())
+    assert len(listening) > 2 and set(listening) == {"127.0.0.1"}
+    assert not followers() and not list(together.folder.glob(".meeting*")) and "RANK" not in os.environ
+
+
+def test_fsdp_over_two_machines_trains_as_one_process_does_through_a_stop_and_a_resume(tmp_path, store):
+    model = save_model(tmp_path / "tied", tie_word_embeddings=True, vocab_size=451)  # which two cannot halve
+    (tmp_path / "size.py").write_text("def size(completions, **_): return [len(str(each)) for each in completions]")
+    settings = {"device": "cpu", "lora__all_weights": True, "train__learning_rate": 1e-4}
+    settings[f"rewards.{tmp_path / 'size.py'}:size"] = 1.0
+    config = tiny_config(model, **settings, warm_start__steps=2, train__max_steps=3, train__entropy_coef=0.05)
+    alone = train_here(store, config)
+    run = store.create(override(config, ["backend.machines=2"]))
+    for reporter in (stopping_at("grpo", 1), Reporter):
+        with subprocess.Popen([sys.executable, "-m", "engine.backends.meeting", run.id, "2"]) as other_machine:
+            try:
+                work(reporter(run))
+                assert not run.status().failure and other_machine.wait(600) == 0
+            finally:
+                other_machine.kill()
+        if run.status().state == "stopped":
+            run.resume()
+    assert_same_training(run, alone)
+    assert run.status().attempt == 2 and run.status().setup["processes"] == "FSDP, 2 processes on 2 machines"
