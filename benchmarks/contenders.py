@@ -1,144 +1,122 @@
-"""One contender's training run, in a process of its own. It prints a line at each step's end, and times nothing."""
+"""Starting each contender in a fresh process, and following it with the only clock."""
 
 import json
-import sys
-import tempfile
-from collections.abc import Mapping
+import os
+import subprocess
+import time
+from contextlib import suppress
+from itertools import count, pairwise
 from pathlib import Path
-from typing import Any
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
-import torch
+import psutil
 
 from benchmarks import workload
-from benchmarks.workload import SHAPES, Shape
-from engine.config import parse_config
-from engine.envs.contract import Environment, EnvOptions, Episode, Layer, Outcome, Problem, Reply, Split
-from engine.envs.registry import ENVIRONMENTS
-from engine.models.devices import choose_device, choose_dtype
-from engine.runs.status import Phase
+from benchmarks.workload import Shape
+from engine.config import RunConfig, parse_config
+from engine.config_files import to_toml
+from engine.processes import start_module
+from engine.runs.files import read_records
 from engine.runs.store import RunStore
-from engine.training.reporter import Reporter
-from engine.training.worker import work
 
-MARK = "step ended: "
-
-
-def announce(tokens: float, groups_without_signal: float) -> None:
-    gpu_bytes = None
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-        gpu_bytes = torch.cuda.max_memory_allocated()
-    facts = {"tokens": round(tokens), "groups_without_signal": groups_without_signal, "gpu_bytes": gpu_bytes}
-    print(MARK + json.dumps(facts), flush=True)
+TICK = 0.02
+TICKS_A_MEMORY_READING = 25
 
 
-def run_grpo_lab(model: str, shape: Shape, steps: int, scratch: Path, **settings: str) -> None:
-    """The product's own worker, run folder and logs included."""
+class Measurement(NamedTuple):
+    first_step: float  # from the process's start: imports, loading, warm-up and any compiling
+    steps: list[float]  # the later ones
+    peak_bytes: int  # allocated on the GPU if there is one, otherwise resident in all of the contender's processes
+    tokens: tuple[int, float]  # of the longest prompt, and of a completion on average
 
-    class OneReply(Episode):
-        done = False
+    def __str__(self) -> str:
+        return (
+            f"{median(self.steps):6.2f} s a step ({min(self.steps):.2f}-{max(self.steps):.2f})  "
+            f"{self.peak_bytes / 2**30:5.2f} GB  {self.tokens[0]} + {self.tokens[1]} tokens  "
+            f"first step done at {self.first_step:.0f} s"
+        )
 
-        def __init__(self, seed: int) -> None:
-            self.seed = seed
 
-        def observe(self) -> str:
-            return workload.prompt(shape, self.seed)
+class Contender:
+    def __init__(self, folder: Path, steps: int, module: str, *arguments: str) -> None:
+        self.folder, self.steps, self.began = folder, steps, time.perf_counter()
+        with (folder / "output").open("wb") as output:
+            self.child = start_module(module, *arguments, stdout=output, stderr=subprocess.STDOUT)
 
-        def step(self, reply: Reply) -> Outcome:
-            self.done = True
-            return Outcome({"arbitrary": workload.reward(reply.text)}, None)
+    def log(self) -> Path:
+        return self.folder / "metrics.jsonl"
 
-    class Workload(Environment):
-        Options = EnvOptions
-        train_size = steps * shape.prompts
+    def gpu_bytes(self, records: list[dict[str, Any]]) -> int | None:
+        return records[-1]["gpu_memory_bytes"]
 
-        @property
-        def layers(self) -> Mapping[str, Layer]:
-            return {"arbitrary": Layer(1.0, "")}
+    def measure(self) -> Measurement:
+        ends, resident = list[float](), 0
+        with self.child:
+            for tick in count():
+                has_ended = self.child.poll() is not None
+                with suppress(FileNotFoundError):
+                    ends += [time.perf_counter()] * (self.log().read_bytes().count(b"\n") - len(ends))
+                if has_ended:
+                    break
+                if tick % TICKS_A_MEMORY_READING == 0:
+                    resident = max(resident, self._resident_bytes())
+                time.sleep(TICK)
+        if self.child.returncode or len(ends) != self.steps:
+            raise RuntimeError(f"The contender failed:\n{(self.folder / 'output').read_text()}")
+        records = [record for record, _ in read_records(self.log())]
+        if any(record["frac_reward_zero_std"] for record in records):
+            raise RuntimeError("A group's rewards were all equal.")
+        longest = max(record["prompts/max_length"] for record in records)
+        tokens = (round(longest), round(fmean(record["completions/mean_length"] for record in records), 2))
+        steps = [end - start for start, end in pairwise(ends)]
+        return Measurement(ends[0] - self.began, steps, self.gpu_bytes(records) or resident, tokens)
 
-        def problem(self, split: Split, index: int) -> Problem:
-            return Problem(index)
+    def _resident_bytes(self) -> int:
+        with suppress(psutil.Error):
+            parent = psutil.Process(self.child.pid)
+            return sum(each.memory_info().rss for each in [parent, *parent.children(recursive=True)])
+        return 0
 
-        def reset(self, seed: int) -> Episode:
-            return OneReply(seed)
 
-    class Announcer(Reporter):
-        def report(self, phase: Phase, done: int = 0, total: int = 0) -> None:
-            super().report(phase, done, total)
-            if phase == "grpo" and done:
-                last = self.run.metrics()[-1]
-                row_tokens = last["prompts/mean_length"] + last["completions/mean_length"]
-                announce(row_tokens * shape.prompts * shape.samples, last["frac_reward_zero_std"])
+class GrpoLab(Contender):
+    """`grpo-lab train`, as a person runs it."""
 
-    ENVIRONMENTS["workload"] = Workload
+    def __init__(self, folder: Path, model: Path, shape: Shape, steps: int, **settings: Any) -> None:
+        self.store = RunStore(folder)
+        (folder / "run.toml").write_text(to_toml(config_for(model, shape, steps, **settings)))
+        os.environ["GRPO_LAB_HOME"] = str(folder)
+        super().__init__(folder, steps, "ui.cli", "train", str(folder / "run.toml"))
+
+    def log(self) -> Path:
+        return next(self.folder.glob("runs/*/metrics.jsonl"), super().log())
+
+    def gpu_bytes(self, records: list[dict[str, Any]]) -> int | None:
+        return self.store.runs()[0].status().progress.gpu_memory_bytes
+
+    def lengths(self) -> list[list[int]]:
+        """Of each step's completions."""
+        return [
+            [rollout["replies"][0]["token_count"] for group in record["groups"] for rollout in group["rollouts"]]
+            for record, _ in read_records(self.store.runs()[0].rollouts_log)
+        ]
+
+
+class Trl(Contender):
+    def __init__(self, folder: Path, model: Path, shape: Shape, lengths: list[list[int]], **settings: Any) -> None:
+        job = [str(model), shape, lengths, str(folder / "metrics.jsonl"), settings]
+        super().__init__(folder, len(lengths), "benchmarks.stock_trl", json.dumps(job))
+
+
+def config_for(model: Path, shape: Shape, steps: int, **settings: Any) -> RunConfig:
+    mode = "episodes" if shape.turns > 1 else "decisions"
     train = {"max_steps": steps, "prompts_per_step": shape.prompts, "learning_rate": workload.LEARNING_RATE}
     tables = {
-        "model": model,
-        "env": {"name": "workload"},
+        "model": str(model),
+        "env": {"name": "python", "path": str(Path(__file__).with_name("workload_env.py")), "options": shape._asdict()},
         "sampling": {"num_generations": shape.samples, "max_completion_length": shape.new_tokens},
-        "train": train | {"beta": shape.beta},
+        "train": train | {"beta": shape.beta, "mode": mode},
         "lora": {"rank": workload.RANK, "alpha": workload.ALPHA},
-        "eval": {"episodes": 0},
+        "eval": {"episodes": 0, "mode": mode},
     }
-    work(Announcer(RunStore(scratch).create(parse_config(tables | settings))))
-
-
-def run_trl(
-    model: str, shape: Shape, steps: int, scratch: Path, micro_batch: int, autocast: bool, continuous: bool = False
-) -> None:
-    from datasets import Dataset
-    from peft import LoraConfig
-    from transformers import AutoModelForCausalLM, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    def arbitrary(completions: list[str], **_: Any) -> list[float]:
-        return [workload.reward(text) for text in completions]
-
-    class Announcer(TrainerCallback):
-        tokens_before = 0
-
-        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            if "loss" in logs:
-                announce(logs["num_tokens"] - self.tokens_before, logs["frac_reward_zero_std"])
-                self.tokens_before = int(logs["num_tokens"])
-
-    device = choose_device("auto")
-    dtype = choose_dtype("auto", device)
-    arguments = GRPOConfig(
-        output_dir=str(scratch),
-        use_cpu=device.type == "cpu",
-        bf16=autocast and dtype == torch.bfloat16,
-        gradient_checkpointing=False,
-        use_transformers_continuous_batching=continuous,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=shape.prompts * shape.samples // micro_batch,
-        num_generations=shape.samples,
-        max_completion_length=shape.new_tokens,
-        beta=shape.beta,
-        learning_rate=workload.LEARNING_RATE,
-        max_steps=steps,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    GRPOTrainer(
-        model=AutoModelForCausalLM.from_pretrained(model, dtype=dtype),
-        reward_funcs=arbitrary,
-        args=arguments,
-        train_dataset=Dataset.from_list([{"prompt": workload.prompt(shape, n)} for n in range(steps * shape.prompts)]),
-        peft_config=LoraConfig(
-            task_type="CAUSAL_LM", r=workload.RANK, lora_alpha=workload.ALPHA, target_modules="all-linear"
-        ),
-        callbacks=[Announcer()],
-    ).train()
-
-
-def main(contender: str, model: str, shape: str, steps: str, settings: str) -> None:
-    train: Any = {"GRPO Lab": run_grpo_lab, "TRL": run_trl}[contender]
-    with tempfile.TemporaryDirectory() as scratch:
-        train(model, SHAPES[shape], int(steps), Path(scratch), **json.loads(settings))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return parse_config(tables | settings)
