@@ -16,7 +16,7 @@ from scipy.stats import chi2_contingency, chisquare
 from transformers import AutoModelForCausalLM
 
 from engine.errors import InputError
-from engine.models import compiling, graphed_decoder, logprobs, sampler, tree_attention
+from engine.models import block_attention, compiling, graphed_decoder, logprobs, sampler, tree_attention
 from engine.models.adapters import save_adapter, with_adapter
 from engine.models.attention import MODEL_TYPES
 from engine.models.decoding import Decoding
@@ -175,6 +175,20 @@ def test_rows_are_decoded_as_one_until_their_tokens_differ(policy):
         rows = sample(policy, [[0, 50, 60]] * 32, range(32), Decoding(4, top_k=2))
     assert seen == [3, *(len({tuple(row[:length]) for row in rows if len(row) > length}) for length in (1, 2, 3))]
     assert seen[-1] <= 8
+
+
+def test_a_gpus_attention_gives_what_a_cpus_does(policy, monkeypatch):
+    def as_on_a_gpu(query, key, value, blocks, scale, own_keys):
+        query = query.unflatten(1, (own_keys.shape[1], -1))
+        return block_attention.attend_by_fused_kernel(query, key, value, blocks, scale)
+
+    prompts, gradients = ragged_prompts(), []
+    on_cpu = with_random_adapter(load_base(policy.transformer.name_or_path, "cpu", "fp32"))
+    for each in (on_cpu, policy):
+        completion_logprobs(each, prompts, [[5, 6, 7]] * 6)[0].sum().backward()
+        gradients.append(taken_gradient(each.model))
+        monkeypatch.setattr(tree_attention, "attend_in_blocks", as_on_a_gpu)
+    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[0].norm()
 
 
 def test_prompts_kept_from_sampling_give_the_same_gradients_without_running_again(policy):
