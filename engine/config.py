@@ -39,8 +39,8 @@ class RunConfig(Settings):
         "Gradient checkpointing",
         "Recompute activations: far less memory, for about a fifth more time.",
     )
-    torch_compile: Literal["auto", "on", "off"] = setting(
-        "auto", "Compile", "Fuse the model's small operations with torch.compile: faster steps after a slower first."
+    torch_compile: bool = setting(
+        False, "Compile", "Fuse small operations with torch.compile. The first steps take up to a minute longer."
     )
     backend: Backend = Backend()
     env: SerializeAsAny[EnvOptions]

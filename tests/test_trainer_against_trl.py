@@ -124,3 +124,19 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
     expected = gradient_of_one_step(stock)
     assert expected.norm() > 1e-3
     assert (ours - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_a_step_runs_each_prompt_once_for_the_policy_and_the_opening_once_a_run_for_the_reference(
+    model, store, spaces_env
+):
+    config = tiny_config(model, env__name="spaces", sampling__max_completion_length=1, train__max_steps=2)
+    run, policy, seen = store.create(config), with_random_adapter(load_base(model, DEVICE, "fp32")), []
+    embedding = policy.transformer.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda module, ids: seen.append((module is embedding, ids[0].numel())))
+    actor = model_actor(policy, Decoding.of(config.sampling))
+    source = BatchSource(run, Curriculum(run, task_of(config), Schedule(2)), lambda _: actor)
+    GrpoTrainer(run, policy, source, MemoryPlan(2, 1, False), Schedule(2)).train()
+    own, reference = ([count for is_own, count in seen if is_own == wanted] for wanted in (True, False))
+    assert own[1::2] == [2, 2]  # after sampling, only each prompt's last token
+    opening, *later = reference
+    assert later == [own[0] - opening, pytest.approx(own[2] - opening, abs=8)]

@@ -79,6 +79,11 @@ def with_adapter(base: Policy, source: str | Path, trainable: bool = False, chec
     return policy
 
 
+def frozen_copy(policy: Policy) -> Policy:
+    """Of its adapter as it is now."""
+    return replace(policy, model=_over_the_same_weights(policy.model).requires_grad_(False).eval())
+
+
 def save_adapter(model: PeftModel, folder: Path) -> None:
     # Only the trained adapter: with TRL's reference copy beside it, a resume would load that instead.
     model.save_pretrained(str(folder), selected_adapters=[ADAPTER], save_embedding_layers=False)
@@ -130,10 +135,14 @@ def _check_fit(given: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
             raise ValueError(f"{name} has shape {list(given[name].shape)}, not {list(tensor.shape)}")
 
 
+def _over_the_same_weights(model: Any) -> Any:
+    frozen = (tensor for tensor in chain(model.parameters(), model.buffers()) if not tensor.requires_grad)
+    return deepcopy(model, {id(tensor): tensor for tensor in frozen})
+
+
 def _adapted(base: Policy, config: PeftConfig) -> Policy:
-    shared = {id(tensor): tensor for tensor in chain(base.model.parameters(), base.model.buffers())}
     config.base_model_name_or_path = base.model.name_or_path
-    model = get_peft_model(deepcopy(base.model, shared), config).eval()
+    model = get_peft_model(_over_the_same_weights(base.model), config).eval()
     for module in model.modules():
         if type(module) is lora.Linear:
             module.__class__ = _LeanLoraLinear

@@ -18,6 +18,7 @@ from engine.backends.support import asked_for
 from engine.config import RunConfig
 from engine.errors import InputError
 from engine.models.attention import IMPLEMENTATION, why_not_fast
+from engine.models.compiling import set_compiling
 from engine.models.devices import choose_device, choose_dtype, total_memory
 from engine.models.encoding import load_encoder
 from engine.models.policy import Policy
@@ -59,6 +60,7 @@ def load_base(name: str, device: str = "auto", precision: str = "auto", quantiza
 def load_for_run(run: Run) -> Policy:
     """The base as the run trains on it. A run that auto gave 4 bits has that written into its config."""
     config = run.config
+    set_compiling(config.torch_compile)
     base = load_base(config.model, config.device, config.precision, config.quantization)
     return base.with_template(config.env.template_arguments)
 

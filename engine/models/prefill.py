@@ -14,6 +14,8 @@ from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import Ints, PrefixTree, build_tree
 from engine.models.tree_attention import tree_forward
 
+TOKENS_WORTH_A_PASS = 32
+
 _for_loss: ContextVar[PrefixCache | None] = ContextVar("for_loss", default=None)
 
 
@@ -53,6 +55,8 @@ def prefill(policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache
 
 def keep_shared_opening(policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache) -> None:
     """For a frozen reference, which meets the same opening text at every step."""
-    if opening := prompts[0][: build_tree(prompts).trunk_length]:
+    opening = prompts[0][: build_tree(prompts).trunk_length]
+    known = cache.known(build_tree([opening]), np.empty(0, dtype=np.int64))
+    if len(opening) - (len(known.nodes) if known else 0) >= TOKENS_WORTH_A_PASS:
         prefill(policy, [opening], cache)
         cache.end_turn()

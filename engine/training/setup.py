@@ -59,6 +59,8 @@ def _describe(config: RunConfig, base: Policy) -> dict[str, str]:
     if backend.trainer == "unsloth":
         return setup | {"path": "Unsloth, with its fast_inference"}
     setup["path"] = "shared-prefix fast path" if base.fast else f"plain path, as {base.plain_reason}"
+    if config.torch_compile:
+        setup["compiler"] = "torch.compile"
     if chosen_sampler(config) == "vllm":
         width = f" over {backend.tensor_parallel} GPUs" if backend.tensor_parallel > 1 else ""
         setup["sampler"] = "sampled by a vLLM server" if backend.vllm_url else f"sampled by vLLM{width}"

@@ -16,9 +16,12 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer.utils import use_adapter
 
 from engine.backends.team import Team
+from engine.models.adapters import frozen_copy
 from engine.models.all_weights import refresh_working_copy
 from engine.models.logprobs import completion_logprobs
 from engine.models.policy import Policy
+from engine.models.prefill import keep_shared_opening, keeping_prompts_for_the_loss
+from engine.models.prefix_cache import PrefixCache
 from engine.runs.run import Run
 from engine.training.backprop import Score
 from engine.training.batches import BatchSource, Row
@@ -49,10 +52,13 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         team: Team | None = None,
     ) -> None:
         """A follower has no source. `reference` is for all weights, where TRL would load the model again by name."""
-        self.source, self.reference = source, reference
+        train, sampling = run.config.train, run.config.sampling
+        if train.beta and policy.fast and not reference:
+            reference = frozen_copy(policy)  # TRL's own is switched to and from at every step, layer by layer
+        self.source, self.reference, self._reference_cache = source, reference, PrefixCache()
+        self._kept_prompts: list[PrefixCache] = []  # from sampling, for the first try at the loss
         self._micro_batches: deque[dict[str, Any]] = deque()
         self._rows: Sequence[Row] = ()  # of the micro-batch whose loss is being computed
-        train, sampling = run.config.train, run.config.sampling
         arguments = GRPOConfig(
             **self.equip(run, policy, plan, schedule, train.optim, team or Team()) | tracker_arguments(run),
             **train.model_dump(include=TRLS_SETTINGS),
@@ -64,7 +70,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             router_aux_loss_coef=0.0,
         )
         exact = {weight: weight.data for weight in policy.trained_model.parameters() if weight.requires_grad}
-        # With β > 0, TRL copies an adapter as it is now, the run's start, to be the KL reference.
+        # Given no reference, TRL too copies the adapter as it is now, the run's start.
         super().__init__(
             model=policy.trained_model,
             args=arguments,
@@ -115,15 +121,24 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             if self.use_vllm:
                 batch["importance_sampling_ratio"] = self._importance(batch)
         if self.beta:
-            with nullcontext() if self.reference else use_adapter(self.policy.model, "ref"):
-                for batch in batches:
-                    batch["ref_per_token_logps"] = self._logprobs(self.reference or self.policy, batch["rows"])[0]
+            self._add_reference(batches)
         return batches
+
+    @torch.no_grad()
+    def _add_reference(self, batches: list[dict[str, Any]]) -> None:
+        reference, cache = self.reference or self.policy, self._reference_cache
+        if self.reference and reference.fast:
+            keep_shared_opening(reference, [row.prompt_ids for batch in batches for row in batch["rows"]], cache)
+        with nullcontext() if self.reference else use_adapter(self.policy.model, "ref"):
+            for batch in batches:
+                batch["ref_per_token_logps"] = self._logprobs(reference, batch["rows"], cache)[0]
 
     def _sample(self) -> list[tuple[list[Row], float]]:
         """Every rank's micro-batches, each with the number of loss tokens in an update."""
         assert self.source
-        groups, metrics = self.source.sample(self.state.global_step, self.schedule.steps)
+        with keeping_prompts_for_the_loss() if self._one_pass_meets_every_prompt() else nullcontext() as kept:
+            groups, metrics = self.source.sample(self.state.global_step, self.schedule.steps)
+        self._kept_prompts = [kept] if kept else []
         for name, value in metrics.items():
             self._metrics["train"][name].append(value)
         size = self.plan.prompts_per_micro_batch
@@ -132,6 +147,12 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         ]
         tokens = sum(len(row.completion_ids) for rows in batches for row in rows if self._is_in_loss(row))
         return [(rows, tokens * self.plan.micro_batches * self.team.size / len(batches)) for rows in batches]
+
+    def _one_pass_meets_every_prompt(self) -> bool:
+        assert self.source
+        train, is_in_chunks = self.source.config.train, self.gradients.backprop.chunks.most_rows
+        saves_memory = self.plan.gradient_checkpointing or is_in_chunks
+        return self.plan.prompts_per_micro_batch == train.prompts_per_step and not (train.max_resamples or saves_memory)
 
     def _importance(self, batch: dict[str, Any]) -> Tensor:
         ours, mask = batch["old_per_token_logps"], batch["completion_mask"]
@@ -154,12 +175,14 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         return row.finished or not self.mask_truncated_completions
 
     def _get_per_token_logps_and_entropies(self, *_: Any, **__: Any) -> tuple[Tensor | None, ...]:
-        return *self.gradients.backprop.forward(self._score(self.policy, self._rows), len(self._rows)), None
+        kept = self._kept_prompts
+        score = self._score(self.policy, self._rows, lambda: kept.pop() if kept else None)
+        return *self.gradients.backprop.forward(score, len(self._rows)), None
 
-    def _logprobs(self, policy: Policy, rows: Sequence[Row]) -> Sequence[Tensor]:
-        return self.gradients.backprop.values(self._score(policy, rows), len(rows))
+    def _logprobs(self, policy: Policy, rows: Sequence[Row], cache: PrefixCache | None = None) -> Sequence[Tensor]:
+        return self.gradients.backprop.values(self._score(policy, rows, lambda: cache), len(rows))
 
-    def _score(self, policy: Policy, rows: Sequence[Row]) -> Score:
+    def _score(self, policy: Policy, rows: Sequence[Row], cache: Callable[[], PrefixCache | None]) -> Score:
         """Each row's log-probs and entropies, at the temperature that it was sampled at."""
         # A row that is masked out of the loss still needs a place in the output.
         completions = [row.completion_ids[: None if self._is_in_loss(row) else 1] for row in rows]
@@ -168,7 +191,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         return lambda part: [
             torch.nn.functional.pad(values, (0, width - values.shape[1]))
             for values in completion_logprobs(
-                policy, prompts[part], completions[part], temperatures[part], entropy_grad
+                policy, prompts[part], completions[part], temperatures[part], entropy_grad, cache()
             )
         ]
 
