@@ -16,6 +16,10 @@ def set_compiling(is_on: bool) -> None:
     _is_on = is_on
 
 
+def is_compiling() -> bool:
+    return _is_on
+
+
 def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     compiled: Any = cache(partial(torch.compile, function, dynamic=True))
 

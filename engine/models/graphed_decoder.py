@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.models.attention import run_backbone, text_inputs
+from engine.models.compiling import is_compiling
 from engine.models.decoder import SharedPrefixDecoder
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
@@ -80,8 +81,9 @@ class GraphedDecoder(SharedPrefixDecoder):
             stream.wait_stream(torch.cuda.current_stream())
             # Not torch.cuda.graph, which collects garbage and empties the allocator's cache every time.
             with torch.cuda.stream(stream):
-                if not getattr(_Recorder.thread, "is_warm", False):
-                    self._step()  # cuBLAS sets itself up for each thread and stream, which cannot be recorded
+                # Neither compiling can be recorded, nor cuBLAS setting itself up for each thread and stream.
+                if is_compiling() or not getattr(_Recorder.thread, "is_warm", False):
+                    self._step()
                     self.cursor -= 1
                     _Recorder.thread.is_warm = True
                 pool = _Recorder.newest.pool() if _Recorder.newest else None
