@@ -1,6 +1,8 @@
 """The web app's entry point: `python app.py`."""
 
-from ui.server import serve
+import sys
+
+from ui.cli import main
 
 if __name__ == "__main__":
-    serve()
+    sys.exit(main(["serve", *sys.argv[1:]]))

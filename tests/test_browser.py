@@ -2,6 +2,8 @@
 
 import os
 import re
+from io import BytesIO
+from zipfile import ZipFile
 
 import httpx
 import psutil
@@ -9,8 +11,8 @@ from playwright.sync_api import expect
 
 from engine.runs.files import append_record
 from engine.training.reporter import Reporter
-from tests.browser import field, fill_in, go_to, open_page, pick, press, serving, unfold
-from tests.stand_in_hub import TOKEN
+from tests.browser import download, field, fill_in, go_to, open_page, pick, press, serving, unfold
+from tests.stand_in_hub import TOKEN, Repo
 from tests.test_runs import wait_until
 from tests.tiny import tiny_config
 
@@ -86,11 +88,17 @@ def test_train_monitor_chat_play_publish(browser, rhythm_model, store, hub):
         go_to(page, "Publish")
         expect(page.locator("#publish-summary")).to_contain_text(run.id)
         page.get_by_label("Hugging Face token").fill(TOKEN)
+        repo = hub.repos[f"tester/grpo-{run.id}"] = Repo(True, {"README.md": b"Mine"})
         press(page, "Push to the Hub")
+        expect(page.locator("#publish-outcome")).to_contain_text("holds something else")
+        assert not repo.commits
+        press(page, f"Replace what grpo-{run.id} holds")
         expect(page.locator("#publish-outcome a")).to_have_attribute("href", f"{hub.url}/tester/grpo-{run.id}")
-        (repo,) = hub.repos.values()
-        assert repo.private and "adapter_model.safetensors" in repo.files
+        assert "adapter_model.safetensors" in repo.files
         assert TOKEN not in page.evaluate("JSON.stringify(localStorage)")
+        page.get_by_label("Merged model").check()
+        _, content = download(page, lambda: press(page, "Download as a zip"))
+        assert f"grpo-{run.id}-merged/model.safetensors" in ZipFile(BytesIO(content)).namelist()
 
 
 def test_a_run_outlives_its_browser_however_much_it_prints(browser, model, store, hub, tmp_path, monkeypatch):

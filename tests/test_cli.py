@@ -6,7 +6,6 @@ import pytest
 
 from engine.config_files import to_toml
 from engine.evaluation import evaluate
-from tests.stand_in_hub import TOKEN
 from tests.test_runs import wait_until
 from tests.tiny import tiny_config
 
@@ -91,9 +90,3 @@ def test_eval_with_other_settings_is_kept_apart(cli, run):
     assert other["policies"]["oracle"]["layers"]["format_valid"] == 28
     assert json.loads(cli("eval", run.id, "--json"))["settings"]["episodes"] == 20
     assert "can change only" in cli("eval", run.id, "--set", "model=other", code=2)
-
-
-def test_push(cli, run, hub, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    assert cli("push", run.id, "tester/from-cli").strip() == f"{hub.url}/tester/from-cli"
-    assert hub.repos["tester/from-cli"].private

@@ -9,21 +9,26 @@ from markdown_it import MarkdownIt
 
 from engine.errors import InputError, WorkError
 from engine.evaluation.stored import stored_evaluation
+from engine.hub import client
 from engine.hub.card import as_text
 from engine.hub.push import push_run
 from engine.models.adapters import with_adapter
 from engine.models.loading import load_base
-from tests.stand_in_hub import TOKEN, Repo
+from tests.spaces import answering, exports_here  # noqa: F401
+from tests.stand_in_hub import READ_TOKEN, TOKEN, Repo
 from tests.tiny import stopping_at, tiny_config, train_here
+
+pytestmark = pytest.mark.usefixtures("exports_here")
 
 
 def test_a_push_is_private_and_complete_and_leaks_no_path_or_token(finished_run, hub, tmp_path_factory):
-    assert push_run(finished_run, "my-adapter", token=TOKEN) == f"{hub.url}/tester/my-adapter"
+    assert push_run(finished_run, "my-adapter", token=TOKEN)[0] == f"{hub.url}/tester/my-adapter"
     repo = hub.repos["tester/my-adapter"]
     assert repo.private
     assert repo.files.keys() == {
         *("adapter_config.json", "adapter_model.safetensors", "tokenizer.json", "tokenizer_config.json"),
         *("chat_template.jinja", "grpo_lab_config.toml", "metrics.jsonl", "curves.png", "README.md"),
+        *(".gitattributes", "grpo_lab_export.json"),
     }
     assert (
         repo.files["adapter_model.safetensors"]
@@ -56,7 +61,7 @@ def test_a_private_push_never_lands_in_a_public_repository(finished_run, hub):
     assert not hub.repos["tester/open"].files
 
 
-def test_a_failed_push_can_be_repeated(finished_run, hub):
+def test_a_failed_push_of_a_run_on_a_local_model_can_be_repeated(finished_run, hub):
     hub.refuse_commits = True
     with pytest.raises(WorkError, match="500: Storage is down"):
         push_run(finished_run, "tester/again", token=TOKEN)
@@ -65,12 +70,40 @@ def test_a_failed_push_can_be_repeated(finished_run, hub):
     assert "README.md" in hub.repos["tester/again"].files
 
 
+def test_pushing_over_something_else_asks_first(cli, run, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    theirs = {"README.md": b"Mine", "config.json": b"{}", "model.safetensors": b"weights", "notes/config.json": b"{}"}
+    repo = hub.repos["tester/taken"] = Repo(True, dict(theirs))
+    assert "holds something else" in cli("push", run.id, "taken", code=2)
+    answering(monkeypatch, "n")
+    assert "Nothing was changed" in cli("push", run.id, "taken", code=2) and repo.files == theirs
+
+    answering(monkeypatch, "y")
+    assert cli("push", run.id, "taken", "--checkpoint", "2").strip() == f"{hub.url}/tester/taken"
+    assert theirs.keys() & repo.files.keys() == {"README.md", "notes/config.json"}
+
+    answering(monkeypatch, "n")
+    cli("push", run.id, "taken")  # a later step of the same run needs no consent
+    assert b"for 4 GRPO steps" in repo.files["README.md"]
+    assert f"step 4 of run {run.id}, not merged" in cli("push", run.id, "taken", "--merged", code=2)
+    cli("push", run.id, "taken", "--merged", "--yes")
+    assert "model.safetensors" in repo.files and "adapter_config.json" not in repo.files
+
+
+def test_a_hub_that_never_answers_is_given_up_on(hub, monkeypatch):
+    hub.repos["a/b"] = Repo(False)
+    monkeypatch.setattr(client, "SILENCE_SECONDS", 0.2)
+    with hub.lock, pytest.raises(WorkError, match="cannot be reached"), client.hub_errors("a/b", "Try again."):
+        client.connect("Asking", TOKEN).model_info("a/b")
+
+
 @pytest.mark.parametrize(
     ("repo_id", "token", "message"),
     [
         ("a b", TOKEN, "not a repository id"),
         ("ok", None, "needs a Hugging Face token"),
         ("ok", "hf_wrong", "refused the token"),
+        ("ok", READ_TOKEN, "read access only"),
     ],
 )
 def test_a_push_that_cannot_work_says_why(repo_id, token, message, finished_run, hub):

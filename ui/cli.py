@@ -6,16 +6,19 @@ import os
 import sys
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 
 from engine.errors import LabError
+
+SHIPPING = ("export", "push", "deploy")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
-    from ui import commands  # after parsing, so that --help is instant
-
+    function = options.pop("function")
+    module = import_module("ui.shipping" if function in SHIPPING else "ui.commands")  # late, so --help is instant
     try:
-        return getattr(commands, options.pop("function"))(**options) or 0
+        return getattr(module, function)(**options) or 0
     except LabError as error:
         print(f"grpo-lab: {error}", file=sys.stderr)
         return error.exit_code
@@ -53,6 +56,9 @@ def _parser() -> argparse.ArgumentParser:
             repeated("--against", metavar="POLICY", help="repeatable; the verdict is against the first")
             repeated("--also", metavar="TASK", help="a preset, TOML file or run to check for regressions on")
             repeated("--by", metavar="COLUMN", help="slice the result by this column")
+        if "weights" in takes:
+            command.add_argument("--merged", action="store_true", help="a whole model; the default is the adapter")
+            command.add_argument("--checkpoint", default="trained", help="trained (the last step), best or a step")
         if "json" in takes:
             command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
         return command
@@ -88,10 +94,29 @@ def _parser() -> argparse.ArgumentParser:
     add("eval", "evaluate", "Compare base, start, trained and scripted policies.", "run", "set", "comparison", "json")
     report = add("report", "report", "Write an evaluation as an offline page and a CSV.", "run", "set", "comparison")
     report.add_argument("folder", metavar="DIR")
-    push = add("push", "push", "Push a run's adapter and model card to the Hub.", "run")
+    export = add("export", "export", "Write a checked model, with its card, to a new folder.", "run", "weights", "json")
+    export.add_argument("folder", metavar="DIR")
+    push = add("push", "push", "Push a checked model, with its card, to the Hub.", "run", "weights")
     push.add_argument("repo_id", metavar="REPO", help="like your-name/my-adapter")
     push.add_argument("--public", action="store_true", help="the default is private")
-    push.add_argument("--checkpoint", default="trained", help="trained (the last step), best or a step's number")
+    push.add_argument("--yes", action="store_true", help="replace whatever the repository holds, without asking")
+    deploy = add("deploy", "deploy", "Create or update a private Hugging Face Space that runs the app.")
+    deploy.add_argument("space", metavar="SPACE", help="like your-name/grpo-lab")
+    deploy.add_argument("--hardware", help="like t4-small or a10g-small; default: what it has, or the free cpu-basic")
+    deploy.add_argument(
+        "--sleep-minutes", type=int, metavar="N", help="idle time before paid hardware sleeps; default: 60"
+    )
+    deploy.add_argument(
+        "--with",
+        dest="additions",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="a file or folder of yours, a requirements.txt or packages.txt, or an extra like openenv; repeatable",
+    )
+    deploy.add_argument("--users", metavar="A,B", help="Hugging Face names of further owners; '' removes them")
+    deploy.add_argument("--dry-run", metavar="DIR", help="write the Space's files here, and send nothing")
+    deploy.add_argument("--yes", action="store_true", help="agree to the plan without being asked")
     return parser
 
 

@@ -22,6 +22,7 @@ from engine.evaluation.result import Evaluation, policy_table
 from engine.evaluation.scoring import score_file
 from engine.evaluation.stored import read_rows, reusable_evaluation, stored_evaluation
 from engine.failures import explain
+from engine.hub.space import refuse_zero_gpu
 from engine.preview import preview as preview_stages
 from engine.runs.engine_thread import EngineThread
 from engine.runs.rollout_log import Filter, matching_rollouts
@@ -37,6 +38,7 @@ from ui.wording import phase_and_count
 
 
 def serve(host: str | None, port: int | None, open_browser: bool, share: bool) -> None:
+    refuse_zero_gpu()
     from ui.server import serve
 
     serve(host, port, open_browser, share)
@@ -226,10 +228,3 @@ def _explained() -> Iterator[None]:
         raise
     except (OSError, RuntimeError, MemoryError, FloatingPointError) as error:
         raise WorkError(str(explain(error))) from None
-
-
-def push(run_id: str, repo_id: str, public: bool, checkpoint: str) -> None:
-    run = RunStore().get(run_id)
-    from engine.hub.push import push_run
-
-    print(push_run(run, repo_id, private=not public, checkpoint=checkpoint))

@@ -1,37 +1,35 @@
 """The model card."""
 
 import re
+from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from engine.config import RunConfig
+from engine.config_files import to_toml, without_local_paths
 from engine.evaluation.result import Evaluation
+from engine.hub.manifest import Manifest
+from engine.runs.run import Run
 
 CONFIG_FILE = "grpo_lab_config.toml"
 CURVES_FILE = "curves.png"
 
 
-def write_card(
-    config: RunConfig,
-    repo_id: str,
-    steps: tuple[int, int],
-    evaluation: Evaluation | None,
-    base_is_on_hub: bool,
-    sees: bool,
-) -> str:
-    """`config` must already be free of local paths. `steps` are the warm start's and GRPO's."""
-    warm_steps, step = steps
+def write_card(run: Run, repo_id: str, manifest: Manifest, evaluation: Evaluation | None, code: str, sees: bool) -> str:
+    config, base_is_on_hub = without_local_paths(run.config), not Path(run.config.model).is_absolute()
+    is_adapter = not (manifest.merged or config.lora.all_weights)
     metadata = ModelCardData(
         base_model=config.model if base_is_on_hub else None,
-        library_name="transformers" if config.lora.all_weights else "peft",
+        library_name="peft" if is_adapter else "transformers",
         pipeline_tag="image-text-to-text" if sees else "text-generation",
         tags=["grpo", "trl", "grpo-lab", config.env.name],
     )
+    warm_steps = run.steps_done("warm_start")
     origins = [
         *([f"from the adapter {as_text(config.adapter)}"] if config.adapter else []),
         *([f"after {warm_steps} supervised warm-start steps"] if warm_steps else []),
     ]
-    what = "Retrained weights of" if config.lora.all_weights else "A PEFT adapter for"
+    whole = "Retrained weights of" if config.lora.all_weights else "An adapter merged into"
+    what = "A PEFT adapter for" if is_adapter else whole
     local = "" if base_is_on_hub else " (a local folder, not published here)"
     weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.weights.items())
     return f"""---
@@ -40,41 +38,44 @@ def write_card(
 
 # {as_text(repo_id)}
 
-{what} {as_text(config.model)}{local}, trained with GRPO Lab for {step} GRPO steps on the
+{what} {as_text(config.model)}{local}, trained with GRPO Lab for {manifest.step} GRPO steps on the
 {config.env.name} environment{"".join(f", {origin}" for origin in origins)}. The reward is {weights}.
 
 ## Evaluation
 
 {_evaluation(evaluation) if evaluation else "This checkpoint has not been evaluated."}
 
+## Use
+
+This has the run's prompt, chat template arguments and sampling settings.
+
+{_fenced(code, "python")}
+
+{manifest.summary()}
+
 ## Training
 
 ![Training curves]({CURVES_FILE})
 
-`metrics.jsonl` has every step. To repeat the run: `grpo-lab train {CONFIG_FILE}`, beside any data and code
-files that it names, which are not published.
+`metrics.jsonl` has every step. To repeat the run, put any data and code files that the config names beside it (they
+are not published), and run:
 
-## Use
-
-```python
-{_snippet(config, repo_id, sees)}
+```sh
+grpo-lab train {CONFIG_FILE}
 ```
+
+<details><summary>{CONFIG_FILE}</summary>
+
+{_fenced(to_toml(config), "toml")}
+
+</details>
 """
 
 
-def _snippet(config: RunConfig, repo_id: str, sees: bool) -> str:
-    kind, reader = ("AutoModelForImageTextToText", "Processor") if sees else ("AutoModelForCausalLM", "Tokenizer")
-    imports, loading = (
-        [f"from transformers import {kind}, Auto{reader}"],
-        [f"model = {kind}.from_pretrained({repo_id!r})"],
-    )
-    if not config.lora.all_weights:
-        imports.insert(0, "from peft import PeftModel")
-        loading = [
-            f"base = {kind}.from_pretrained({config.model!r})",
-            f"model = PeftModel.from_pretrained(base, {repo_id!r})",
-        ]
-    return "\n".join([*imports, "", *loading, f"{reader.lower()} = Auto{reader}.from_pretrained({repo_id!r})"])
+def _fenced(code: str, language: str) -> str:
+    """With a fence that no backticks in a prompt can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code.strip()}\n{fence}"
 
 
 def _evaluation(evaluation: Evaluation) -> str:

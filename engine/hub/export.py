@@ -2,47 +2,114 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
+import torch
+from peft import PeftModel
+
 from engine.config_files import to_toml, without_local_paths
+from engine.errors import WorkError
+from engine.evaluation.result import Evaluation
 from engine.evaluation.stored import stored_evaluation
 from engine.hub.card import CONFIG_FILE, CURVES_FILE, write_card
 from engine.hub.curves_image import save_curves
-from engine.runs.choices import step_named
+from engine.hub.example_prompt import example_prompt
+from engine.hub.manifest import MANIFEST_FILE, Fidelity, Manifest
+from engine.hub.reloading import Probe, load_plainly
+from engine.hub.snippet import loading_code, prompt_code, sampling_code
+from engine.runs.choices import step_named, trained_steps
 from engine.runs.curves import charts_of
 from engine.runs.run import Run
 
-WEIGHTS = ("adapter_*", "model*.safetensors*", "config.json", "generation_config.json")
+MODEL_WEIGHTS = "model*.safetensors*"
+WEIGHTS = ("adapter_*", MODEL_WEIGHTS, "config.json", "generation_config.json")
 # Where a library notes the folder that it loaded from.
 PATH_KEYS = ("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
+# bf16 keeps 8 bits of a weight, which rounds a small update away, and fp16 keeps 11 but can overflow.
+MERGED_TYPES = ("bfloat16", "float16", "float32")
+Saved = tuple[str, Fidelity, dict[str, float | None]]  # the type, its fidelity, and the types that were too coarse
 
 
-def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained") -> None:
-    """A checkpoint's weights, with the tokenizer, config, curves, metrics and card."""
+def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained", merged: bool = False) -> Manifest:
+    """A checkpoint's weights, checked, with the tokenizer, config, curves, metrics and card.
+
+    `repo_id` is what the card's code loads. After an error the folder holds nothing worth keeping.
+    """
     step = step_named(run, name)
-    checkpoint, config = run.checkpoints()[step], without_local_paths(run.config)
+    with tempfile.TemporaryDirectory() as scratch:
+        weights = Path(scratch) / "weights"  # a copy, as a run in progress may prune the checkpoint
+        shutil.copytree(run.checkpoints()[step], weights, ignore=shutil.ignore_patterns("*.pt", "*.pth"))
+        probe = Probe(run, step, weights)
+        folder.mkdir(parents=True, exist_ok=True)
+        probe.encoder.save(folder)
+        _edit_json(folder / "tokenizer_config.json", {})
+        dtype, fidelity, too_coarse = (_save_merged if merged else _save_as_trained)(probe, weights, run, folder)
+    if not fidelity.is_faithful:
+        raise WorkError(f"The export is not the trained model, so nothing was kept: {fidelity}.")
+    manifest = Manifest(run=run.id, step=step, merged=merged, dtype=dtype, fidelity=fidelity, too_coarse=too_coarse)
+    _describe(run, folder, repo_id, manifest, probe)
+    return manifest
 
-    shutil.copytree(
-        run.start_adapter, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*WEIGHTS)
-    )  # its tokenizer
-    for file in (file for pattern in WEIGHTS for file in checkpoint.glob(pattern)):
-        shutil.copy(file, folder)
-    if not config.lora.all_weights:
-        _edit_json(folder / "adapter_config.json", {"base_model_name_or_path": config.model})
-    _edit_json(folder / "tokenizer_config.json", {})
 
-    shutil.copy(run.metrics_log(), folder)
+def _describe(run: Run, folder: Path, repo_id: str, manifest: Manifest, probe: Probe) -> None:
+    config, encoder = without_local_paths(run.config), probe.encoder
+    code = [
+        loading_code(encoder, repo_id, None if manifest.merged or config.lora.all_weights else config),
+        prompt_code(encoder, example_prompt(run.config, probe.has_image)),
+        sampling_code(encoder, config),
+    ]
+    evaluation = _evaluation_of(run, manifest.step)
+    card = write_card(run, repo_id, manifest, evaluation, "\n\n".join(code), sees=encoder.images is not None)
+    texts = {"README.md": card, CONFIG_FILE: to_toml(config), MANIFEST_FILE: manifest.model_dump_json(indent=2)}
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    shutil.copyfile(run.metrics_log(), folder / run.metrics_log().name)
     save_curves(charts_of(run), folder / CURVES_FILE)
-    (folder / CONFIG_FILE).write_text(to_toml(config), encoding="utf-8")
-    card = write_card(
-        config,
-        repo_id,
-        (run.steps_done("warm_start"), step),
-        stored_evaluation(run, name),
-        base_is_on_hub=not Path(run.config.model).is_absolute(),
-        sees=any(folder.glob("*processor_config.json")),
-    )
-    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _save_as_trained(probe: Probe, weights: Path, run: Run, folder: Path) -> Saved:
+    for file in (file for pattern in WEIGHTS for file in weights.glob(pattern)):
+        shutil.copyfile(file, folder / file.name)
+    base = None if run.config.lora.all_weights else run.config
+    if base:
+        _edit_json(folder / "adapter_config.json", {"base_model_name_or_path": without_local_paths(base).model})
+    return "float32", probe.fidelity_of(str(folder), base), {}
+
+
+def _save_merged(probe: Probe, weights: Path, run: Run, folder: Path) -> Saved:
+    """In the smallest type that keeps the training."""
+    too_coarse: dict[str, float | None] = {}
+    for dtype in MERGED_TYPES:
+        for earlier in folder.glob(MODEL_WEIGHTS):
+            earlier.unlink()
+        _merged(probe, weights, run).to(getattr(torch, dtype)).save_pretrained(folder)
+        fidelity = probe.fidelity_of(str(folder), None)
+        if not fidelity.is_faithful:
+            too_coarse[dtype] = fidelity.logit_error
+        elif dtype == "float16" and probe.overflows(str(folder)):
+            too_coarse[dtype] = None
+        else:
+            break
+    for file in folder.glob(MODEL_WEIGHTS):
+        shutil.copymode(folder / "config.json", file)  # safetensors writes for its owner alone, and a server may not be
+    return dtype, fidelity, too_coarse
+
+
+def _merged(probe: Probe, weights: Path, run: Run) -> torch.nn.Module:
+    """In fp32, so that each weight is rounded once. A 4-bit base gives the values that the adapter was trained on."""
+    if run.config.lora.all_weights:
+        return load_plainly(probe.encoder, str(weights), "float32")
+    base = load_plainly(probe.encoder, run.config.model, "float32", run.config.quantization)
+    if getattr(base, "hf_quantizer", None):
+        base = base.dequantize()
+    return PeftModel.from_pretrained(base, str(weights)).merge_and_unload()
+
+
+def _evaluation_of(run: Run, step: int) -> Evaluation | None:
+    """Under any of the checkpoint's names."""
+    names = (name for name, named in trained_steps(run).items() if named == step)
+    return next(filter(None, (stored_evaluation(run, name) for name in names)), None)
 
 
 def _edit_json(path: Path, changes: dict[str, str]) -> None:

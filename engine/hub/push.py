@@ -1,58 +1,76 @@
 """Pushing a run to the Hub, in one commit."""
 
 import tempfile
+from fnmatch import fnmatch
 from pathlib import Path
 
-import httpx
-from huggingface_hub import CommitOperationAdd, HfApi, RepoUrl, get_token
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub import HfApi, ModelInfo
+from pydantic import ValidationError
 
-from engine.errors import InputError, WorkError
-from engine.failures import SIGN_IN
-from engine.hub.export import export_run
+from engine.errors import InputError
+from engine.hub.client import NeedsConsent, check_repo_id, commit, connect, hub_errors, some_of
+from engine.hub.exporter import exported
+from engine.hub.folders import files_in
+from engine.hub.manifest import MANIFEST_FILE, Manifest
 from engine.runs.choices import step_named
 from engine.runs.run import Run
 
+# What a loader would pick up, if another model left it beside ours.
+MODEL_FILES = (
+    *("adapter_*", "model*.safetensors*", "pytorch_model*", "config.json", "generation_config.json"),
+    *("tokenizer*", "chat_template.*", "*processor_config.json", "*_tokens.json", "special_tokens_map.json"),
+    *("vocab.json", "merges.txt"),
+)
+
 
 def push_run(
-    run: Run, repo_id: str, private: bool = True, token: str | None = None, checkpoint: str = "trained"
-) -> str:
-    """Returns the repository's URL. Without `token`, the machine's own sign-in is used."""
-    try:
-        validate_repo_id(repo_id)
-    except ValueError:
-        raise InputError(f"{repo_id!r} is not a repository id like your-name/my-adapter.") from None
-    step = step_named(run, checkpoint)
-    token = token or get_token()
-    if not token:
-        raise InputError(f"Pushing needs a Hugging Face token with write access: {SIGN_IN}.")
-    if not (token.isascii() and token.isprintable()):
-        raise InputError("The token has characters that no Hugging Face token has. Copy it again.")
-    api = HfApi(token=token)
-    try:
-        repo = _open_repository(api, repo_id, private)
-        with tempfile.TemporaryDirectory() as scratch:
-            export_run(run, Path(scratch), repo.repo_id, checkpoint)
-            files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
-            operations = [CommitOperationAdd(path.relative_to(scratch).as_posix(), path) for path in files]
-            api.create_commit(repo.repo_id, operations, commit_message=f"Add GRPO step {step} of {run.id}")
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403):
-            raise WorkError(f"The Hub refused the token ({status}). It needs write access to {repo_id}.") from None
-        raise WorkError(
-            f"The Hub answered {status}: {error.server_message or 'no reason given'}. Push again."
-        ) from None
-    except (httpx.TransportError, OfflineModeIsEnabled, ConnectionError, RuntimeError) as error:
-        # The client reports a failed upload of a large file as a RuntimeError.
-        raise WorkError(f"The upload did not go through ({error}). Check the connection and push again.") from None
-    return str(repo)
+    run: Run,
+    repo_id: str,
+    private: bool = True,
+    token: str | None = None,
+    checkpoint: str = "trained",
+    merged: bool = False,
+    replace: bool = False,
+) -> tuple[str, Manifest]:
+    """Returns the repository's URL. Without `replace`, raises NeedsConsent if it holds something else."""
+    check_repo_id(repo_id, "my-adapter")
+    step_named(run, checkpoint)
+    api = connect("Pushing", token)
+    with hub_errors(repo_id, "Push again."):
+        repo = api.create_repo(repo_id, private=private, exist_ok=True)
+        info = api.model_info(repo.repo_id)
+        if private and not info.private:  # an existing repository keeps its visibility, whatever is asked for
+            raise InputError(f"{repo.repo_id} exists and is public. Choose another name, or push it as public.")
+        held = {file.rfilename for file in info.siblings or []} - {".gitattributes"}
+        if held and not replace:
+            _check_that_it_is_ours(api, info, held, run, merged)
+        with exported(run, repo.repo_id, checkpoint, merged) as (folder, manifest):
+            files = files_in(folder)
+            stale = [name for name in held - files.keys() if _is_model_file(name)]
+            message = f"Add GRPO step {manifest.step} of {run.id}"
+            commit(api, repo.repo_id, "model", info.sha, message, files, stale)
+    return str(repo), manifest
 
 
-def _open_repository(api: HfApi, repo_id: str, private: bool) -> RepoUrl:
-    repo = api.create_repo(repo_id, private=private, exist_ok=True)
-    # An existing repository keeps its visibility, whatever is asked for.
-    if private and not api.model_info(repo.repo_id).private:
-        raise InputError(f"{repo.repo_id} exists and is public. Choose another name, or push it as public.")
-    return repo
+def _check_that_it_is_ours(api: HfApi, info: ModelInfo, held: set[str], run: Run, merged: bool) -> None:
+    earlier = _earlier_export(api, info) if MANIFEST_FILE in held else None
+    if earlier and (earlier.run, earlier.merged) == (run.id, merged):
+        return
+    what = f"step {earlier.step} of run {earlier.run}, {'' if earlier.merged else 'not '}merged" if earlier else None
+    raise NeedsConsent(
+        f"{info.id} already holds {what or f'something else: {some_of(held)}'}. Pushing replaces its card, weights "
+        "and tokenizer. Its other files and its history stay."
+    )
+
+
+def _earlier_export(api: HfApi, info: ModelInfo) -> Manifest | None:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = api.hf_hub_download(info.id, MANIFEST_FILE, revision=info.sha, local_dir=scratch)
+        try:
+            return Manifest.model_validate_json(Path(file).read_bytes())
+        except ValidationError:
+            return None
+
+
+def _is_model_file(name: str) -> bool:
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in MODEL_FILES)

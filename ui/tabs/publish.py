@@ -1,78 +1,155 @@
-"""Publish: one click pushes the selected run to the Hub."""
+"""Publish: push, download or save the selected run, as its adapter or as a merged model."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from engine.errors import LabError
+from engine.errors import InputError, LabError
 from engine.evaluation.stored import stored_evaluation
+from engine.hub.client import NeedsConsent
+from engine.hub.exporter import default_name, export_to_folder, export_to_zip
+from engine.hub.push import push_run
 from engine.runs.choices import trained_steps
+from engine.runs.run import Run
 from ui.context import Context
+from ui.downloads import SAVE
 from ui.markup import Html, join, note, tag
+
+Values = dict[Any, Any]
+FORMS = {False: [("Adapter", False), ("Merged model", True)], True: [("As trained", False), ("16-bit", True)]}
+CONTENTS = (
+    "An export has the weights, tokenizer, config, curves, metrics and a model card. It is reloaded with plain "
+    "transformers and PEFT, and compared with the trained model, before it goes anywhere."
+)
 
 
 def build(context: Context, tab: gr.Tab) -> None:
-    summary = gr.HTML(elem_id="publish-summary")
-    with gr.Row():
-        checkpoint = gr.Dropdown(
-            [],
-            label="Checkpoint",
-            info="Trained is the last step; best won on validation.",
-            allow_custom_value=True,
-        )
-        repo = gr.Textbox("", label="Repository", info="A name, or owner/name. It is created if need be.", max_lines=1)
-        token = gr.Textbox(
-            "",
-            label="Hugging Face token",
-            type="password",
-            info="With write access; never stored. Empty uses this machine's sign-in.",
-        )
-        private = gr.Checkbox(True, label="Private", info="Only you and your organisation can see it.")
-    push = gr.Button("Push to the Hub", variant="primary", size="lg", interactive=False)
-    outcome = gr.HTML(elem_id="publish-outcome")
-    suggested = gr.State("")
+    publish = _Publish(context, tab)
+    publish.listen()
 
-    def describe(run_id: str | None, chosen: str | None, typed: str, earlier_suggestion: str) -> dict[Any, Any]:
-        run = context.find(run_id)
+
+class _Publish:
+    def __init__(self, context: Context, tab: gr.Tab) -> None:
+        self.context, self.tab, self.suggested = context, tab, gr.State("")
+        self.summary = gr.HTML(elem_id="publish-summary")
+        with gr.Row():
+            self.checkpoint = gr.Dropdown(
+                [],
+                label="Checkpoint",
+                info="Trained is the last step; best won on validation.",
+                allow_custom_value=True,
+            )
+            self.merged = gr.Radio(
+                FORMS[False], value=False, label="Form", info="A merged model is larger, and loads without PEFT."
+            )
+        with gr.Row():
+            self.repo = gr.Textbox("", label="Repository", info="A name, or owner/name. It is created if need be.")
+            self.token = gr.Textbox(
+                "",
+                label="Hugging Face token",
+                type="password",
+                info="With write access; never stored. Empty uses this machine's sign-in.",
+            )
+            self.private = gr.Checkbox(True, label="Private", info="Only you and your organisation can see it.")
+        self.push = gr.Button("Push to the Hub", variant="primary", size="lg", interactive=False)
+        with gr.Row():
+            self.download = gr.Button("Download as a zip", interactive=False, elem_classes="beside-field")
+            self.folder = gr.Textbox("", label="Folder", info="A new one, on the machine that runs the app.", scale=2)
+            self.save = gr.Button("Save to this folder", interactive=False, elem_classes="beside-field")
+        self.outcome = gr.HTML(elem_id="publish-outcome")
+        self.replace = gr.Button("Replace it", variant="stop", visible=False)
+        self.file = gr.File(elem_classes="unseen")
+        self.asked_about = gr.State()  # what a press of Replace agrees to
+        self.buttons = (self.push, self.download, self.save)
+
+    def listen(self) -> None:
+        context, quiet = self.context, self.context.QUIET
+        chosen = {context.selected, self.checkpoint, self.merged}
+        shown = [self.outcome, self.replace, *self.buttons]
+        gr.on(
+            [self.tab.select, context.selected.change, self.checkpoint.input, self.merged.input],
+            self._describe,
+            {*chosen, self.repo, self.suggested},
+            [*shown, self.summary, self.checkpoint, self.merged, self.repo, self.suggested],
+            trigger_mode="always_last",
+            **quiet,
+        )
+        destination = {*chosen, self.repo, self.token, self.private}
+        self.push.click(self._showing(self._push), destination, [*shown, self.asked_about], **quiet)
+        self.replace.click(
+            self._showing(self._push), {*destination, self.asked_about}, [*shown, self.asked_about], **quiet
+        )
+        self.save.click(self._showing(self._save), {*chosen, self.folder}, shown, **quiet)
+        self.download.click(self._showing(self._download), chosen, [*shown, self.file], **quiet).success(
+            None, self.file, js=SAVE
+        )
+
+    def _describe(self, values: Values) -> Values:
+        run, earlier = self.context.find(values[self.context.selected]), values[self.suggested]
         if run is None or not run.checkpoints():
-            empty = note("Nothing to publish yet. A run can be pushed once it has saved a GRPO checkpoint.")
-            return {summary: empty, push: gr.update(interactive=False), outcome: ""}
-        steps = trained_steps(run)
-        chosen = chosen if chosen in steps else "trained"
+            empty = note("Nothing to publish yet. A run can be exported once it has saved a GRPO checkpoint.")
+            return {self.summary: empty, **self._outcome("", enabled=False)}
+        steps, name = trained_steps(run), default_name(run, values[self.merged])
+        chosen = values[self.checkpoint] if values[self.checkpoint] in steps else "trained"
         evaluation = stored_evaluation(run, chosen)
         card = tag(
             "div",
             tag("h3", f"Step {steps[chosen]} of {run.id}"),
             tag("p", evaluation.verdict() if evaluation else "This checkpoint has not been judged in Evaluate."),
-            tag("p", "Pushes the adapter, tokenizer, config, curves, metrics and a model card.", css="muted"),
+            tag("p", CONTENTS, css="muted"),
             css="card",
         )
-        name = f"grpo-{run.id}"
-        updates = {summary: card, push: gr.update(interactive=True), suggested: name}
-        updates[checkpoint] = gr.update(choices=list(steps), value=chosen)
-        updates |= {} if name == earlier_suggestion else {outcome: ""}
-        return updates | ({repo: name} if typed in ("", earlier_suggestion) else {})
+        updates = {
+            self.summary: card,
+            self.suggested: name,
+            self.checkpoint: gr.update(choices=list(steps), value=chosen),
+            self.merged: gr.update(choices=FORMS[run.config.lora.all_weights]),
+        }
+        updates |= {} if name == earlier else self._outcome("")
+        updates |= {button: gr.update(interactive=True) for button in self.buttons}
+        return updates | ({self.repo: name} if values[self.repo] in ("", earlier) else {})
 
-    def publish(run_id: str, chosen: str, repo_id: str, secret: str, is_private: bool) -> Iterator[Html]:
-        yield note("Pushing…", "plain")
-        from engine.hub.push import push_run  # brings in matplotlib, which the first page should not wait for
+    def _showing(self, work: Callable[[Run, Values], Iterator[Values]]) -> Callable[[Values], Iterator[Values]]:
+        def handle(values: Values) -> Iterator[Values]:
+            waiting = note("Exporting and checking. A large model takes some minutes.", "plain")
+            yield self._outcome(waiting, enabled=False) | ({self.file: None} if work == self._download else {})
+            try:
+                yield from work(self.context.store.get(values[self.context.selected] or ""), values)
+            except LabError as error:
+                yield self._outcome(note(str(error), "bad"))
+            except Exception:
+                yield self._outcome(note("That failed unexpectedly. The app's log has the details.", "bad"))
+                raise
 
+        return handle
+
+    def _push(self, run: Run, values: Values) -> Iterator[Values]:
+        repo, token = values[self.repo].strip(), values[self.token].strip() or None
+        request = (values[self.private], token, values[self.checkpoint], values[self.merged])
         try:
-            url = push_run(context.store.get(run_id), repo_id.strip(), is_private, secret.strip() or None, chosen)
-        except LabError as error:
-            yield note(str(error), "bad")
+            url, manifest = push_run(run, repo, *request, replace=values.get(self.asked_about) == (run.id, repo))
+        except NeedsConsent as question:
+            asking = {self.replace: gr.update(value=f"Replace what {repo} holds", visible=True)}
+            yield self._outcome(note(str(question), "bad")) | asking | {self.asked_about: (run.id, repo)}
         else:
             link = Html(f'<a href="{escape(url)}" target="_blank" rel="noopener">{escape(url)}</a>')
-            yield note(join("Pushed to ", link), "good")
+            yield self._outcome(note(join("Pushed to ", link, f"\n{manifest.summary()}"), "good"))
 
-    gr.on(
-        [tab.select, context.selected.change, checkpoint.input],
-        describe,
-        [context.selected, checkpoint, repo, suggested],
-        [summary, push, checkpoint, repo, outcome, suggested],
-        trigger_mode="always_last",
-        **context.QUIET,
-    )
-    push.click(publish, [context.selected, checkpoint, repo, token, private], outcome, **context.QUIET)
+    def _save(self, run: Run, values: Values) -> Iterator[Values]:
+        if not (folder := values[self.folder].strip()):
+            raise InputError("Name a folder first.")
+        manifest = export_to_folder(run, Path(folder), values[self.checkpoint], values[self.merged])
+        yield self._outcome(note(f"Saved to {Path(folder).expanduser().resolve()}\n{manifest.summary()}", "good"))
+
+    def _download(self, run: Run, values: Values) -> Iterator[Values]:
+        with tempfile.TemporaryDirectory() as scratch:  # Gradio has copied the file by the time that this resumes
+            file, manifest = export_to_zip(run, Path(scratch), values[self.checkpoint], values[self.merged])
+            yield self._outcome(note(f"{file.name}\n{manifest.summary()}", "good")) | {self.file: str(file)}
+
+    def _outcome(self, message: str, enabled: bool = True) -> Values:
+        buttons = {button: gr.update(interactive=enabled) for button in self.buttons}
+        return {self.outcome: message, self.replace: gr.update(visible=False), **buttons}
