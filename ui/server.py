@@ -9,9 +9,12 @@ import gradio as gr
 
 from engine.envs.dataset.tables import MAX_BYTES
 from engine.errors import InputError
+from engine.hub.caretaker import Caretaker
+from engine.hub.space import this_space
 from engine.inference.client import Inference
 from engine.runs.engine_thread import EngineThread
 from engine.runs.store import RunStore
+from ui import space_panel
 from ui.access import LOOPBACK, protect
 from ui.page import build_page
 
@@ -22,9 +25,11 @@ THEME = gr.themes.Default(
 
 def serve(host: str | None = None, port: int | None = None, open_browser: bool = False, share: bool = False) -> None:
     host = host or os.environ.get("GRADIO_SERVER_NAME") or LOOPBACK[0]
-    store = RunStore()
+    store, space = RunStore(), this_space()
     inference = Inference(store)
     page = build_page(store, inference)
+    if space:
+        space_panel.add_backup_line(page, store, space)
     try:
         _, url, _ = page.launch(
             server_name=host,
@@ -39,16 +44,23 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
             ssr_mode=False,
             footer_links=[],
             theme=THEME,
+            css=space_panel.CSS,
             css_paths=Path(__file__).parent / "static" / "style.css",
         )
     except (OSError, OverflowError) as error:
         raise InputError(f"--host, --port: cannot listen on {host}:{port or 7860}. {error}") from None
     engine = EngineThread(store, before_launch=inference.give_up_gpu)
     engine.start()
+    caretaker = Caretaker(store, space) if space else None
+    if caretaker:
+        caretaker.start()
     print(f"GRPO Lab is at {url}\nRuns are kept in {store.folder}", flush=True)
     _wait_for_a_signal()
     print("Closing. A run in progress saves a checkpoint first.", flush=True)
-    engine.close()
+    if caretaker:
+        caretaker.close(after=engine.close)
+    else:
+        engine.close()
     inference.close()
     page.close(verbose=False)
 

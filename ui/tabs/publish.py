@@ -18,6 +18,7 @@ from engine.runs.run import Run
 from ui.context import Context
 from ui.downloads import SAVE
 from ui.markup import Html, join, note, tag
+from ui.space_panel import build_panel
 
 Values = dict[Any, Any]
 FORMS = {False: [("Adapter", False), ("Merged model", True)], True: [("As trained", False), ("16-bit", True)]}
@@ -30,6 +31,7 @@ CONTENTS = (
 def build(context: Context, tab: gr.Tab) -> None:
     publish = _Publish(context, tab)
     publish.listen()
+    build_panel(context, tab)
 
 
 class _Publish:
