@@ -24,7 +24,7 @@ def plotted_steps(page):
     return page.evaluate("document.querySelector('[data-key=reward] > div')?.data?.[0].x ?? []")
 
 
-def test_train_monitor_chat_play_publish(browser, rhythm_model, store, hub):
+def test_train_monitor_chat_play(browser, rhythm_model, store, hub):
     with serving() as (url, server, _):
         listening = [each.laddr.ip for each in psutil.Process(server.pid).net_connections() if each.status == "LISTEN"]
         assert listening == ["127.0.0.1"]
@@ -85,6 +85,10 @@ def test_train_monitor_chat_play_publish(browser, rhythm_model, store, hub):
         for pane in ("#play-left", "#play-right"):
             expect(page.locator(pane)).to_contain_text(re.compile(r"Final return .* after 28 steps"))
 
+
+def test_publish_asks_before_it_replaces_and_downloads_a_merged_model(browser, run, hub):
+    with serving() as (url, *_):
+        page = open_page(browser, url)
         go_to(page, "Publish")
         expect(page.locator("#publish-summary")).to_contain_text(run.id)
         page.get_by_label("Hugging Face token").fill(TOKEN)
