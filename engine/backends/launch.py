@@ -36,9 +36,7 @@ def leading(reporter: Reporter) -> Iterator[Team]:
     layout = Layout(local, machines, chosen_parallelism(config) == "fsdp", choose_device(config.device).type)
     where = f" on {machines} machines" if machines > 1 else ""
     reporter.record_setup({"processes": f"{'FSDP' if layout.shards else 'DDP'}, {layout.size} processes{where}"})
-    for stale in run.folder.glob(MEETINGS):
-        shutil.rmtree(stale)
-    meeting = run.folder / MEETINGS.replace("*", uuid.uuid4().hex[:8])
+    meeting = run.folder / MEETINGS.replace("*", uuid.uuid4().hex[:8])  # a name that is cleared after a kill
     write_layout(meeting, layout)
     with ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, meeting, ignore_errors=True)

@@ -46,7 +46,8 @@ def with_all_weights(base: Policy, source: str, adapter: str | None = None, shar
 @torch.no_grad()
 def refresh_working_copy(policy: Policy) -> None:
     for working, exact in weight_pairs(policy):
-        working.copy_(exact.to(working.dtype).full_tensor() if isinstance(exact, DTensor) else exact)
+        own = exact.to(working.dtype) if isinstance(exact, DTensor) else exact  # less to gather
+        working.copy_(own.full_tensor() if isinstance(own, DTensor) else own)
 
 
 def save_weights(policy: Policy, folder: Path, gathered: dict[str, Tensor] | None = None) -> None:

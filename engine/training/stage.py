@@ -16,7 +16,7 @@ from engine.training.stage_trainer import StageTrainer, scratch_folder
 
 def latest_checkpoint(run: Run, stage: Stage) -> tuple[int, str | None]:
     step, folder = max(run.checkpoints(stage).items(), default=(0, None))
-    return step, folder and str(folder)
+    return step, str(folder) if folder else None
 
 
 def run_stage(trainer: StageTrainer, stage: Stage, reporter: Reporter) -> None:

@@ -170,7 +170,8 @@ class StageTrainer(Trainer):
 
     def _gather(self, service: str) -> Any:
         self.team.call(service)
-        return vars(self).pop("_gathered")
+        state, self._gathered = self._gathered, None
+        return state
 
 
 class _WorkingCopy(TrainerCallback):

@@ -108,7 +108,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         return batch
 
     def _generate_and_score_completions(self, placeholder: Any) -> list[dict[str, Any]]:
-        batches = [
+        batches: list[dict[str, Any]] = [
             self._as_tensors(rows) | {"num_items_in_batch": torch.tensor(tokens, device=self.policy.device)}
             for rows, tokens in self.deal(self._sample)
         ]
