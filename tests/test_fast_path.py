@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,9 +17,10 @@ from scipy.stats import chi2_contingency, chisquare
 from transformers import AutoModelForCausalLM
 
 from engine.errors import InputError
-from engine.models import block_attention, compiling, graphed_decoder, logprobs, sampler, tree_attention
+from engine.models import compiling, frozen, graphed_decoder, logprobs, sampler, tree_attention
 from engine.models.adapters import save_adapter, with_adapter
 from engine.models.attention import MODEL_TYPES
+from engine.models.block_attention import attend_by_fused_kernel
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
@@ -177,18 +179,28 @@ def test_rows_are_decoded_as_one_until_their_tokens_differ(policy):
     assert seen[-1] <= 8
 
 
-def test_a_gpus_attention_gives_what_a_cpus_does(policy, monkeypatch):
-    def as_on_a_gpu(query, key, value, blocks, scale, own_keys):
-        query = query.unflatten(1, (own_keys.shape[1], -1))
-        return block_attention.attend_by_fused_kernel(query, key, value, blocks, scale)
+def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, monkeypatch):
+    """On a CPU, so a step is run again where a GPU would replay it."""
 
-    prompts, gradients = ragged_prompts(), []
-    on_cpu = with_random_adapter(load_base(policy.transformer.name_or_path, "cpu", "fp32"))
-    for each in (on_cpu, policy):
-        completion_logprobs(each, prompts, [[5, 6, 7]] * 6)[0].sum().backward()
-        gradients.append(taken_gradient(each.model))
-        monkeypatch.setattr(tree_attention, "attend_in_blocks", as_on_a_gpu)
-    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[0].norm()
+    def step():
+        policy = with_random_adapter(load_base(model, "cpu", "fp32"))
+        prompts, cache = [prompt for prompt in ragged_prompts() for _ in range(3)], PrefixCache()
+        first = sample(policy, prompts, range(18), Decoding(10), cache=cache)
+        cache.end_turn()
+        prompts = [[*prompt, *reply, 9] for prompt, reply in zip(prompts, first, strict=True)]
+        second = sample(policy, prompts, range(18), Decoding(80), cache=cache)
+        completion_logprobs(policy, prompts, second)[0].sum().backward()
+        return first + second, taken_gradient(policy.model)
+
+    samples, gradient = step()
+    monkeypatch.setattr(frozen, "PACKED_MEMORY_SHARE", 0)
+    monkeypatch.setattr(sampler, "is_worth_recording", lambda *_: True)
+    monkeypatch.setattr(graphed_decoder, "FIRST_CAPACITY", 32)
+    monkeypatch.setattr(graphed_decoder.GraphedDecoder, "_record", lambda self: SimpleNamespace(replay=self._step))
+    monkeypatch.setattr(tree_attention, "attend_in_blocks", lambda *args: attend_by_fused_kernel(*args[:-1]))
+    again, other = step()
+    assert again == samples and len(set(map(len, samples))) > 3
+    assert (other - gradient).norm() < 1e-4 * gradient.norm()
 
 
 def test_prompts_kept_from_sampling_give_the_same_gradients_without_running_again(policy):

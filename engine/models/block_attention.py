@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 COARSEST_SCORE = 0.25  # the gap between bf16's numbers at 32
@@ -26,26 +25,19 @@ def attend_in_blocks(
     """`own_keys` has the key of each query token."""
     if query.is_cpu:
         return _ByProducts.apply(query, key, value, _Scorer(query, own_keys, scale), blocks)
-    return attend_by_fused_kernel(query.unflatten(1, (own_keys.shape[1], -1)), key, value, blocks, scale)
+    return attend_by_fused_kernel(query, key, value, blocks, scale)
 
 
-# Not cuDNN's kernel, which is planned anew for every shape, and no two blocks have the same.
-@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def attend_by_fused_kernel(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float) -> Tensor:
-    """query is [kv heads, tokens, queries a kv head, dim]. Each is given as a head, by which work is shared out."""
-    per_head, biases = query.shape[2], [block.bias[:: query.shape[2]] for block in blocks]
     # One gather for all blocks, as the gradient of each gather is as large as the whole tree.
     places, counts = torch.cat([block.keys for block in blocks]), [len(block.keys) for block in blocks]
-    keys, values = (
-        tensor.index_select(1, places)[:, None].repeat(1, per_head, 1, 1).split(counts, dim=2)
-        for tensor in (key, value)
-    )
-    queries = query.transpose(1, 2).split([len(bias) for bias in biases], dim=2)
+    keys, values = (tensor.index_select(1, places)[None].split(counts, dim=2) for tensor in (key, value))
+    queries = query[None].split([len(block.bias) for block in blocks], dim=2)
     outputs = [
-        scaled_dot_product_attention(*tensors, scale=scale).transpose(1, 2)
-        for tensors in zip(queries, keys, values, biases, strict=True)
+        scaled_dot_product_attention(*tensors, block.bias, scale=scale)
+        for *tensors, block in zip(queries, keys, values, blocks, strict=True)
     ]
-    return torch.cat(outputs, dim=1).flatten(1, 2)
+    return torch.cat(outputs, dim=2)[0]
 
 
 class _Scorer:

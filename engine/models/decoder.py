@@ -2,6 +2,8 @@
 
 A row attends to three stores: the trunk that all prompts share, its own prompt's stem, and the
 tokens that it has sampled. The rows of one prompt hit its stem in a single product.
+
+Attention is in fp32: Qwen2's scores are too large for 16 bits, and a CPU is slow at small 16-bit products.
 """
 
 from collections import Counter
@@ -22,6 +24,13 @@ from engine.models.vision import positions_of
 GROWTH = 64  # sampled tokens that are allocated at a time
 
 
+def bytes_per_token(policy: Policy) -> int:
+    config = policy.transformer.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.num_hidden_layers * 2 * heads * dim * torch.float32.itemsize
+
+
 class _Shared(NamedTuple):
     """One layer's keys of the prompts, or its values."""
 
@@ -36,7 +45,6 @@ class SharedPrefixDecoder:
         """It begins with a row for each prompt, and they may fork into `most_rows`."""
         self.model, self.prompts, self.cache = policy.transformer, prompts, cache
         device = policy.device
-        self.dtype = self.model.dtype if device.type == "cuda" else torch.float32  # see _scores
 
         tree, self.hidden, layers, self.prompt_places = prefill(policy, prompts, cache)
         trunk = tree.trunk_length
@@ -49,7 +57,7 @@ class SharedPrefixDecoder:
         self.values: list[_Shared] = []
         while layers:  # each is freed as it is copied
             for store, tensor in zip((self.keys, self.values), layers.pop(0), strict=True):
-                store.append(_Shared(tensor[:, :trunk].to(self.dtype, copy=True), tensor.to(self.dtype)[:, stems]))
+                store.append(_Shared(tensor[:, :trunk].to(torch.float32, copy=True), tensor.float()[:, stems]))
 
         following = [int(positions_of(prompt).max()) + 1 if policy.vision else len(prompt) for prompt in prompts]
         self.positions = torch.tensor(following, device=device)
@@ -124,29 +132,21 @@ class SharedPrefixDecoder:
         return sampled[: len(newest), :, : self.length + 1]
 
     def _own_scores(self, queries: Tensor, own_keys: Tensor) -> Tensor:
-        return _scores(queries, own_keys)
+        return queries @ own_keys.mT
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         keys, values = self.keys[layer], self.values[layer]
         own_keys, own_values = map(self._append, self.sampled[layer], (key, value))
-        by_row = query.to(self.dtype) * scale
+        by_row = query.float() * scale
         by_head = by_row.transpose(0, 1).contiguous()
         rows = by_head.shape[1:3]
         scores = [
-            _scores(by_head.flatten(1, 2), keys.trunk).unflatten(1, rows),
-            self._from_grid(_scores(self._to_grid(by_head), keys.stems).add_(self.stem_bias)),
+            (by_head.flatten(1, 2) @ keys.trunk.mT).unflatten(1, rows),
+            self._from_grid((self._to_grid(by_head) @ keys.stems.mT).add_(self.stem_bias)),
             self._own_scores(by_row, own_keys).transpose(0, 1),
         ]
-        weights = torch.cat(scores, dim=3).softmax(dim=3).to(self.dtype)
+        weights = torch.cat(scores, dim=3).softmax(dim=3)
         on_trunk, on_stem, on_sampled = weights.split([part.shape[3] for part in scores], dim=3)
         on_prompts = self._from_grid(self._to_grid(on_stem) @ values.stems)
         on_prompts.flatten(1, 2).baddbmm_(on_trunk.flatten(1, 2), values.trunk)
         return (on_sampled.transpose(0, 1) @ own_values).add_(on_prompts.transpose(0, 1)).to(query.dtype)
-
-
-def _scores(queries: Tensor, keys: Tensor) -> Tensor:
-    """In fp32, as Qwen2's are too large for 16 bits. Only CUDA makes that from 16-bit factors."""
-    if queries.dtype == torch.float32:
-        return queries @ keys.mT
-    scores = torch.bmm(queries.flatten(0, -3), keys.flatten(0, -3).mT, out_dtype=torch.float32)
-    return scores.unflatten(0, queries.shape[:-2])

@@ -16,8 +16,12 @@ from engine.models.decoder import SharedPrefixDecoder
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
 
-FEWEST_TOKENS = 8  # for recording to pay
+FEWEST_TOKENS = 8
 FIRST_CAPACITY = 256
+
+
+def is_worth_recording(device: torch.device, max_new_tokens: int) -> bool:
+    return device.type == "cuda" and max_new_tokens >= FEWEST_TOKENS
 
 
 class _Recorder:
@@ -97,7 +101,7 @@ class GraphedDecoder(SharedPrefixDecoder):
         return graph
 
     def _append(self, sampled: Tensor, newest: Tensor) -> Tensor:
-        return sampled.index_copy_(2, self.cursor, newest[:, :, None])
+        return sampled.index_copy_(2, self.cursor, newest[:, :, None].float())
 
     def _own_scores(self, queries: Tensor, own_keys: Tensor) -> Tensor:
         return super()._own_scores(queries, own_keys) + self.unused

@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.errors import InputError
-from engine.models.decoder import SharedPrefixDecoder
+from engine.models.decoder import SharedPrefixDecoder, bytes_per_token
 from engine.models.decoding import Decoding
-from engine.models.graphed_decoder import FEWEST_TOKENS, GraphedDecoder
+from engine.models.devices import total_memory
+from engine.models.graphed_decoder import GraphedDecoder, is_worth_recording
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
 from engine.models.projection import weights_held_still
@@ -21,6 +22,7 @@ from engine.models.projection import weights_held_still
 MAX_ROWS = 256
 CPU_BATCH_TOKENS = 8_192
 GPU_BATCH_TOKENS = 65_536
+MEMORY_SHARE = 0.2  # for a batch's keys and values
 Listener = Callable[[list[list[int]]], None]
 
 
@@ -39,6 +41,8 @@ def sample(
     draws = _Draws(policy, seeds, decoding, on_token)
     decode = partial(_decode_shared, cache=cache) if policy.fast else _decode_plain
     budget = CPU_BATCH_TOKENS if policy.device.type == "cpu" else GPU_BATCH_TOKENS
+    if policy.fast:
+        budget = min(budget, int(MEMORY_SHARE * total_memory(policy.device) / bytes_per_token(policy)))
     with _without_checkpointing(policy):
         for rows in _batches(prompts, decoding.max_new_tokens, budget):
             decode(policy, [prompts[row] for row in rows], rows, draws)
@@ -138,7 +142,7 @@ def _decode_shared(
         by_prompt.setdefault(tuple(prompt), []).append(row)
     decoder: SharedPrefixDecoder
     twins, most = list(by_prompt.values()), draws.decoding.max_new_tokens
-    if policy.device.type == "cuda" and most >= FEWEST_TOKENS:
+    if is_worth_recording(policy.device, most):
         row_prompts = [number for number, same in enumerate(twins) for _ in same]
         decoder = GraphedDecoder(policy, list(by_prompt), cache, row_prompts, most)
         twins = [[row] for same in twins for row in same]
