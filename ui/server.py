@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import gradio as gr
+from huggingface_hub.utils import disable_progress_bars
 
 from engine.envs.dataset.tables import MAX_BYTES
 from engine.errors import InputError
@@ -26,6 +27,7 @@ THEME = gr.themes.Default(
 def serve(host: str | None = None, port: int | None = None, open_browser: bool = False, share: bool = False) -> None:
     host = host or os.environ.get("GRADIO_SERVER_NAME") or LOOPBACK[0]
     store, space = RunStore(), this_space()
+    disable_progress_bars()  # those of backups and pushes would bury the log
     inference = Inference(store)
     page = build_page(store, inference)
     if space:

@@ -29,18 +29,14 @@ def build_panel(context: Context, tab: gr.Tab) -> None:
         return
     store = context.store
     report = gr.HTML(elem_id="space-report")
-    with gr.Row():
-        push = gr.Radio(
-            PUSHES,
-            value="nothing",
-            label="When the queue ends, push",
-            info="Each finished run, to a private repository of its own.",
-            scale=2,
-        )
-        pause = gr.Checkbox(
-            label="Then pause the Space", info="After a last backup. Billing stops until you restart it."
-        )
-        now = gr.Button("Back up now", visible=bool(space.backup_repo), scale=0, elem_classes="beside-field")
+    push = gr.Radio(
+        PUSHES,
+        value="nothing",
+        label="When the queue ends, push",
+        info="Each finished run, to a private repository of its own.",
+    )
+    pause = gr.Checkbox(label="Then pause the Space", info="After a last backup. Billing stops until you restart it.")
+    now = gr.Button("Back up now", visible=bool(space.backup_repo))
 
     def open_panel() -> tuple[Html, Push, bool]:
         ending = read_ending(store)

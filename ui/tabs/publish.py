@@ -13,6 +13,7 @@ from engine.evaluation.stored import stored_evaluation
 from engine.hub.client import NeedsConsent
 from engine.hub.exporter import default_name, export_to_folder, export_to_zip
 from engine.hub.push import push_run
+from engine.hub.space import this_space
 from engine.runs.choices import trained_steps
 from engine.runs.run import Run
 from ui.context import Context
@@ -22,6 +23,7 @@ from ui.space_panel import build_panel
 
 Values = dict[Any, Any]
 FORMS = {False: [("Adapter", False), ("Merged model", True)], True: [("As trained", False), ("16-bit", True)]}
+WRAPS: dict[str, Any] = {"min_width": 260}  # to a line of its own on a phone
 CONTENTS = (
     "An export has the weights, tokenizer, config, curves, metrics and a model card. It is reloaded with plain "
     "transformers and PEFT, and compared with the trained model, before it goes anywhere."
@@ -38,30 +40,39 @@ class _Publish:
     def __init__(self, context: Context, tab: gr.Tab) -> None:
         self.context, self.tab, self.suggested = context, tab, gr.State("")
         self.summary = gr.HTML(elem_id="publish-summary")
+        on_a_space = this_space() is not None
         with gr.Row():
             self.checkpoint = gr.Dropdown(
                 [],
                 label="Checkpoint",
                 info="Trained is the last step; best won on validation.",
                 allow_custom_value=True,
+                **WRAPS,
             )
             self.merged = gr.Radio(
-                FORMS[False], value=False, label="Form", info="A merged model is larger, and loads without PEFT."
+                FORMS[False],
+                value=False,
+                label="Form",
+                info="A merged model is larger, and loads without PEFT.",
+                **WRAPS,
             )
         with gr.Row():
-            self.repo = gr.Textbox("", label="Repository", info="A name, or owner/name. It is created if need be.")
+            self.repo = gr.Textbox(
+                "", label="Repository", info="A name, or owner/name. It is created if need be.", max_lines=1, **WRAPS
+            )
+            fallback = "the Space's HF_TOKEN" if on_a_space else "this machine's sign-in"
             self.token = gr.Textbox(
-                "",
-                label="Hugging Face token",
-                type="password",
-                info="With write access; never stored. Empty uses this machine's sign-in.",
+                "", label="Hugging Face token", type="password", info=f"Never stored. Empty uses {fallback}.", **WRAPS
             )
-            self.private = gr.Checkbox(True, label="Private", info="Only you and your organisation can see it.")
-        self.push = gr.Button("Push to the Hub", variant="primary", size="lg", interactive=False)
+        self.private = gr.Checkbox(True, label="Private: only you and your organisation can see it", container=False)
         with gr.Row():
-            self.download = gr.Button("Download as a zip", interactive=False, elem_classes="beside-field")
-            self.folder = gr.Textbox("", label="Folder", info="A new one, on the machine that runs the app.", scale=2)
-            self.save = gr.Button("Save to this folder", interactive=False, elem_classes="beside-field")
+            self.push = gr.Button("Push to the Hub", variant="primary", size="lg", interactive=False, scale=2, **WRAPS)
+            self.download = gr.Button("Download as a zip", interactive=False, **WRAPS)
+        with gr.Row(visible=not on_a_space):  # whose disk is out of reach, and wiped
+            self.folder = gr.Textbox(
+                "", label="Folder", info="A new one, on the machine that runs the app.", scale=2, **WRAPS
+            )
+            self.save = gr.Button("Save to this folder", interactive=False, elem_classes="beside-field", **WRAPS)
         self.outcome = gr.HTML(elem_id="publish-outcome")
         self.replace = gr.Button("Replace it", variant="stop", visible=False)
         self.file = gr.File(elem_classes="unseen")
