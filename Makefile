@@ -7,10 +7,10 @@ run: .venv/installed
 	$(BIN)/grpo-lab serve --open
 
 test: .venv/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: .venv/installed-dev
-	TEST_DEVICE=cuda $(BIN)/pytest tests/test_fast_path.py tests/test_trainer_against_trl.py tests/test_training.py tests/test_episodes.py \
+	TEST_DEVICE=cuda $(BIN)/python -m pytest tests/test_fast_path.py tests/test_trainer_against_trl.py tests/test_training.py tests/test_episodes.py \
 		tests/test_vision.py tests/test_training_variants.py
 
 lint: .venv/installed-dev
