@@ -27,9 +27,9 @@ CHUNK_BYTES = 2**20
 
 def pack(run_folder: Path, scratch: Path, held: Collection[str]) -> dict[str, Path | None]:
     """Every archive's name, with its file unless it is in `held`. `scratch` must be on the run's disk."""
-    archives = _archives(_listing(run_folder))
-    if archives.keys() <= set(held):
-        return dict.fromkeys(archives)
+    names = _archives(_listing(run_folder)).keys()
+    if names <= set(held):
+        return dict.fromkeys(names)
     for attempt in range(ATTEMPTS):
         frozen = scratch / str(attempt)
         with suppress(FileNotFoundError):  # a checkpoint was pruned just then

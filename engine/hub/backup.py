@@ -61,8 +61,9 @@ class Backup:
             for run_id in sorted(ids)
         ]
         settings = ("The Space's settings were not backed up.", partial(self._sync_ending, ENDING_FILE in files))
+        squash = ("Old backups were not cleared away.", partial(self._squash))
         problems = []
-        for what, step in [settings, *steps, ("Old backups were not cleared away.", self._squash)]:
+        for what, step in [settings, *steps, squash]:
             try:
                 with hub_errors(self.repo_id, RETRIED):
                     step()

@@ -97,7 +97,7 @@ def _plan_files(plan: Deployment, folder: Path, additions: Additions) -> None:
         with tempfile.TemporaryDirectory() as scratch:  # runs may need what was added before
             file = plan.api.hf_hub_download(plan.space, name, repo_type="space", local_dir=scratch)
             additions.lines[name] = added_lines(name, Path(file).read_text(encoding="utf-8"))
-    plan.files, plan.parent = dict(write_tree(folder, additions)), info and info.sha
+    plan.files, plan.parent = dict(write_tree(folder, additions)), info.sha if info else None
     replaced = tuple(f"{name}/" for name in [*PACKAGES, *(f"{OWN_FOLDER}/{path.name}" for path in additions.paths)])
     plan.stale = sorted(name for name in held - plan.files.keys() if name.startswith(replaced))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel
+from transformers import PreTrainedModel
 
 from engine.config_files import to_toml, without_local_paths
 from engine.errors import WorkError
@@ -96,7 +97,7 @@ def _save_merged(probe: Probe, weights: Path, run: Run, folder: Path) -> Saved:
     return dtype, fidelity, too_coarse
 
 
-def _merged(probe: Probe, weights: Path, run: Run) -> torch.nn.Module:
+def _merged(probe: Probe, weights: Path, run: Run) -> PreTrainedModel:
     """In fp32, so that each weight is rounded once. A 4-bit base gives the values that the adapter was trained on."""
     if run.config.lora.all_weights:
         return load_plainly(probe.encoder, str(weights), "float32")
