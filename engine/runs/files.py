@@ -5,7 +5,7 @@ import math
 import mmap
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,9 @@ def append_record(log: Path, record: Mapping[str, Any]) -> int:
     return offset
 
 
-def read_records(log: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:
+def read_records(
+    log: Path, offset: int = 0, parse: Callable[[bytes], Any] = json.loads
+) -> Iterator[tuple[dict[str, Any], int]]:
     """Each whole line from `offset` on, with the offset after it."""
     if not log.exists():
         return
@@ -75,7 +77,7 @@ def read_records(log: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], i
             if not line.endswith(b"\n"):
                 return  # still being written, or cut by a crash
             offset += len(line)
-            yield json.loads(line), offset
+            yield parse(line), offset
 
 
 def rewind_log(log: Path, step: int) -> None:

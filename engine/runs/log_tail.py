@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic_core import from_json
 
 from engine.runs.files import read_records
 
@@ -60,13 +61,13 @@ class _Tail:
         with self.lock:
             if self._bytes_before_offset() != self.ending:
                 self._forget()  # a resume rewound the log
-            lines = read_records(self.log, self.offset)
+            lines = read_records(self.log, self.offset, from_json)  # thrice as fast as json, and stricter about text
             while batch := list(islice(lines, LINES_AT_ONCE)):
                 records = [record for record, _ in batch]
-                names = {name for record in records for name in record}
-                for name in names | self.columns.keys():
-                    values = (record.get(name) for record in records)
-                    self._extend(name, np.array([None if type(each) is list else each for each in values], dtype=float))
+                names = list(set(self.columns).union(*records))
+                rows = [[None if type(each) is list else each for each in map(record.get, names)] for record in records]
+                for name, values in zip(names, np.array(rows, dtype=float).T, strict=True):
+                    self._extend(name, values)
                 self.rows, self.offset = self.rows + len(batch), batch[-1][1]
             self.ending = self._bytes_before_offset()
             return Columns(self.rows, dict(self.columns))  # rows so far never change, so nothing is copied
