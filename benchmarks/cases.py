@@ -4,6 +4,7 @@ The model is tiny and the Hub is on loopback, so the times are the product's own
 """
 
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -36,11 +37,7 @@ class Size(NamedTuple):
     rows: int
 
 
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-
-
+Cost = dict[str, float]  # seconds, by what was measured
 Costs = Iterator[tuple[str, Cost]]
 
 
@@ -124,14 +121,16 @@ def _move_the_checkpoint(run: Run, step: int) -> None:
         status.state = "stopped"
 
 
-def cost_of(work: Callable[[], object], pid: int | None = None) -> Cost:
-    """The CPU time is of that process, or of this one, with all that it starts."""
-    began, cpu_before = time.perf_counter(), _cpu_seconds(pid)
+def cost_of(work: Callable[[], object], **pids: int) -> Cost:
+    """The wait, and the CPU time of each named process, or of this one, with all that it starts."""
+    watched = {f"{name} CPU": pid for name, pid in pids.items()} or {"CPU": os.getpid()}
+    before, began = {name: _cpu_seconds(pid) for name, pid in watched.items()}, time.perf_counter()
     work()
-    return Cost(time.perf_counter() - began, _cpu_seconds(pid) - cpu_before)
+    wait = time.perf_counter() - began
+    return {"wait": wait} | {name: _cpu_seconds(pid) - before[name] for name, pid in watched.items()}
 
 
-def _cpu_seconds(pid: int | None) -> float:
+def _cpu_seconds(pid: int) -> float:
     process, total = psutil.Process(pid), 0.0
     for each in (process, *process.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):

@@ -78,9 +78,16 @@ def measure(part: str, size: Size, pattern: Run) -> dict[str, Cost]:
         case = make_case(Path(folder), size, pattern)
         os.environ.update(GRPO_LAB_HOME=str(case.store.home), HF_TOKEN=hub.TOKEN)
         for name, cost in PARTS[part](case):
-            print(f"{size.runs} runs, {name}: {cost.seconds:.2f} s, {cost.cpu_seconds:.2f} of CPU", file=sys.stderr)
+            print(f"{size.runs} runs, {name}:", *(f"{key} {value:.2f}" for key, value in cost.items()), file=sys.stderr)
             costs[name] = cost
     return costs
+
+
+def _table(title: str, small: dict[str, Cost], large: dict[str, Cost]) -> str:
+    columns = list(next(iter(small.values())))
+    rows = [[title, *columns], ["---"] * (len(columns) + 1)]
+    rows += [[name, *(f"{small[name][each]:.2f} → {large[name][each]:.2f}" for each in columns)] for name in small]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def main() -> None:
@@ -93,10 +100,7 @@ def main() -> None:
         pattern = train_a_pattern(Path(scratch))
         for part in parts:
             small, large = (measure(part, size, pattern) for size in SIZES)
-            print(f"\n| Seconds: {part} | Small | Large | CPU, small | CPU, large |\n|---|---|---|---|---|")
-            for name in small:
-                figures = (small[name].seconds, large[name].seconds, small[name].cpu_seconds, large[name].cpu_seconds)
-                print(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
+            print(f"\nSeconds, small → large.\n\n{_table(part, small, large)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
-"""The tabs' part of `command_time`: from a click in Chromium until the answer shows. The CPU time is the server's."""
+"""The tabs' part of `command_time`: from a click in Chromium until the answer shows."""
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
+import psutil
 from playwright.sync_api import Page, expect
 
 from benchmarks.cases import Case, Costs, browsing, cost_of, lengthen
@@ -17,13 +20,16 @@ Action = tuple[str, Callable[[], object]]
 
 def tab_costs(case: Case) -> Costs:
     with ExitStack() as stack:
-        started = []
-        yield "serve, until it listens", cost_of(lambda: started.extend(stack.enter_context(browsing.serving())))
+        started: list[Any] = []
+        cost = cost_of(lambda: started.extend(stack.enter_context(browsing.serving())), server=os.getpid())
+        yield "serve, until it listens", cost | {"browser CPU": 0}
         url, server, _ = started
+        earlier = set(psutil.Process().children())
         page = stack.enter_context(browsing.chromium()).new_page(viewport={"width": 1280, "height": 900})
+        (driver,) = set(psutil.Process().children()) - earlier  # Playwright's, with Chromium under it
         page.set_default_timeout(PATIENCE_MILLISECONDS)
         for name, action in _actions(case, page, url):
-            yield name, cost_of(action, server.pid)
+            yield name, cost_of(action, server=server.pid, browser=driver.pid)
 
 
 def _actions(case: Case, page: Page, url: str) -> Iterator[Action]:
