@@ -40,7 +40,7 @@ class RunConfig(Settings):
         "Recompute activations: far less memory, for about a fifth more time.",
     )
     torch_compile: bool = setting(
-        False, "Compile", "Fuse small operations with torch.compile. The first steps take up to a minute longer."
+        False, "Compile", "Sample faster with torch.compile, after a minute of compiling. A CPU needs a C++ compiler."
     )
     backend: Backend = Backend()
     env: SerializeAsAny[EnvOptions]

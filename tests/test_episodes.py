@@ -116,7 +116,7 @@ def test_only_sampled_tokens_carry_loss(terse, store, monkeypatch):
 
 
 def test_no_token_goes_through_the_model_twice(policy, monkeypatch):
-    monkeypatch.setattr(sampler, "FEWEST_TOKENS", 99)  # no hook sees a CUDA graph's replays
+    monkeypatch.setattr(sampler, "is_worth_recording", lambda *_: False)  # no hook sees a CUDA graph's replays
     seen = []
     embeddings = policy.transformer.get_input_embeddings()
     hook = embeddings.register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))

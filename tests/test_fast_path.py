@@ -1,10 +1,10 @@
 """The shared-prefix sampler and forward give the plain libraries' numbers."""
 
+import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from random import Random
 from types import SimpleNamespace
 
@@ -17,7 +17,7 @@ from scipy.stats import chi2_contingency, chisquare
 from transformers import AutoModelForCausalLM
 
 from engine.errors import InputError
-from engine.models import compiling, frozen, graphed_decoder, logprobs, sampler, tree_attention
+from engine.models import compiling, decoder, frozen, graphed_decoder, logprobs, sampler, tree_attention
 from engine.models.adapters import save_adapter, with_adapter
 from engine.models.attention import MODEL_TYPES
 from engine.models.block_attention import attend_by_fused_kernel
@@ -26,7 +26,7 @@ from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
 from engine.models.prefill import keep_shared_opening, keeping_prompts_for_the_loss
 from engine.models.prefix_cache import PrefixCache
-from engine.models.prefix_tree import build_tree
+from engine.models.prefix_tree import build_tree, shared_opening
 from engine.models.sampler import choose, sample
 from tests.tiny import DEVICE, nudge, save_model, with_random_adapter
 
@@ -78,6 +78,7 @@ def pair(request, tmp_path_factory):
 def test_tree_holds_each_prefix_once_and_knows_its_ancestors(rows):
     tree = build_tree(rows)
     assert len(tree.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
+    assert shared_opening(rows) == len(set.intersection(*map(set, tree.paths)))
     for row, path in zip(rows, tree.paths, strict=True):
         assert tree.tokens[path].tolist() == row
         assert tree.positions[path].tolist() == list(range(len(row)))
@@ -108,8 +109,13 @@ def test_a_batch_gives_each_rows_own_logprobs_and_gradients(pair, monkeypatch):
     assert (got - wanted).norm() < 1e-4 * wanted.norm()
 
 
-@pytest.mark.parametrize("rows", [slice(None), slice(4), slice(1)], ids=["no trunk", "trunk", "alone"])
-def test_greedy_samples_equal_generate(pair, rows):
+@pytest.mark.parametrize(
+    ("rows", "most_masked"),
+    [(slice(None), 0), (slice(4), 0), (slice(None), 10**6), (slice(1), 0)],
+    ids=["no trunk", "trunk", "pooled", "alone"],
+)
+def test_greedy_samples_equal_generate(pair, rows, most_masked, monkeypatch):
+    monkeypatch.setattr(decoder, "MOST_MASKED", most_masked)
     policy, stock = pair
     prompts = ragged_prompts()[rows]
     ours = sample(policy, prompts, range(len(prompts)), Decoding(24, temperature=0))
@@ -179,7 +185,8 @@ def test_rows_are_decoded_as_one_until_their_tokens_differ(policy):
     assert seen[-1] <= 8
 
 
-def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, monkeypatch):
+@pytest.mark.parametrize("most_masked", [0, 10**6], ids=["stems", "pooled"])
+def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, most_masked, monkeypatch):
     """On a CPU, so a step is run again where a GPU would replay it."""
 
     def step():
@@ -193,6 +200,7 @@ def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, m
         return first + second, taken_gradient(policy.model)
 
     samples, gradient = step()
+    monkeypatch.setattr(decoder, "MOST_MASKED", most_masked)
     monkeypatch.setattr(frozen, "PACKED_MEMORY_SHARE", 0)
     monkeypatch.setattr(sampler, "is_worth_recording", lambda *_: True)
     monkeypatch.setattr(graphed_decoder, "FIRST_CAPACITY", 32)
@@ -272,16 +280,13 @@ def test_bf16_is_as_exact_as_transformers_with_attention_scores_in_the_thousands
     assert (odds.max(1).values - odds[range(len(greedy)), greedy]).max() < 0.1
 
 
-def test_compiling_changes_no_sample_and_no_gradient(policy, monkeypatch):
-    """Traced as on any machine. Only with a GPU are kernels built too, which takes a CPU a minute."""
-    if DEVICE == "cpu":
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    prompts, results = ragged_prompts(), []
-    for is_on in (False, True):
-        monkeypatch.setattr(compiling, "_is_on", is_on)
-        completions = sample(policy, prompts, range(6), Decoding(10))
-        completion_logprobs(policy, prompts, completions)[0].sum().backward()
-        results.append((completions, taken_gradient(policy.model)))
-    (plain, wanted), (compiled, got) = results
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 5
-    assert compiled == plain and (got - wanted).norm() < 1e-4 * wanted.norm()
+def test_compiling_changes_no_sample(policy, monkeypatch):
+    """Kernels take a CPU a minute to build, so there the code is only traced, unless TEST_KERNELS is set."""
+    if DEVICE == "cpu" and "TEST_KERNELS" not in os.environ:
+        real = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager", fullgraph=True))
+    job = (policy, ragged_prompts(), range(6), Decoding(10))
+    plain = sample(*job)
+    monkeypatch.setattr(compiling, "_is_on", True)
+    assert sample(*job) == plain
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3

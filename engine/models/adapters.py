@@ -155,4 +155,4 @@ class _LeanLoraLinear(lora.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not is_plain_lora(self):
             return super().forward(x, *args, **kwargs)
-        return projection(self)(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        return projection(x.dtype, self)(x.flatten(0, -2)).unflatten(0, x.shape[:-1])

@@ -1,12 +1,17 @@
-"""The `torch_compile` switch. Only small functions of tensors are compiled, once for all layers and lengths."""
+"""The `torch_compile` switch. It serves decoding, where each operation's overhead outweighs its work.
+
+A layer is compiled in three parts, once for all layers. Larger passes gain nothing from it.
+"""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+MOST_ROWS = 64
+OPTIONS = {"size_asserts": False, "alignment_asserts": False}  # packed weights have no strides to check
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _is_on = False
 
@@ -20,11 +25,13 @@ def is_compiling() -> bool:
     return _is_on
 
 
-def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    compiled: Any = cache(partial(torch.compile, function, dynamic=True))
+def fused(function: Function) -> Function:
+    """Its first argument has a row for each token."""
+    compiled = cache(lambda: torch.compile(function, options=dict(OPTIONS)))
 
     @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (compiled() if _is_on else function)(*args, **kwargs)
+    def call(rows: torch.Tensor, *others: Any) -> Any:
+        pays = _is_on and len(rows) <= MOST_ROWS and not torch.is_grad_enabled()
+        return (compiled() if pays else function)(rows, *others)
 
-    return call
+    return cast(Function, call)

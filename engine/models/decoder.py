@@ -1,27 +1,26 @@
 """The shared-prefix decoder: one token at a time, with each prompt's keys and values kept once.
 
-A row attends to three stores: the trunk that all prompts share, its own prompt's stem, and the
-tokens that it has sampled. The rows of one prompt hit its stem in a single product.
-
-Attention is in fp32: Qwen2's scores are too large for 16 bits, and a CPU is slow at small 16-bit products.
+A row attends to a pool of tokens that all rows read, to its own prompt's stem, and to what it has sampled.
+The pool is the opening that the prompts share or, where masking the others' costs less than stems, all of them.
 """
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.models.attention import run_backbone, text_inputs
+from engine.models.decoder_attention import Grid, Store, attend
 from engine.models.policy import Policy
 from engine.models.prefill import prefill
 from engine.models.prefix_cache import PrefixCache
+from engine.models.prefix_tree import shared_opening
 from engine.models.projection import projection
 from engine.models.vision import positions_of
 
 GROWTH = 64  # sampled tokens that are allocated at a time
+MOST_MASKED = 4096  # rows × other prompts' tokens in the pool
 
 
 def bytes_per_token(policy: Policy) -> int:
@@ -31,49 +30,49 @@ def bytes_per_token(policy: Policy) -> int:
     return config.num_hidden_layers * 2 * heads * dim * torch.float32.itemsize
 
 
-class _Shared(NamedTuple):
-    """One layer's keys of the prompts, or its values."""
-
-    trunk: Tensor  # [kv heads, trunk tokens, dim]
-    stems: Tensor  # [kv heads, prompts, stem tokens, dim]
-
-
 class SharedPrefixDecoder:
     def __init__(
         self, policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache | None, most_rows: int
     ) -> None:
         """It begins with a row for each prompt, and they may fork into `most_rows`."""
-        self.model, self.prompts, self.cache = policy.transformer, prompts, cache
-        device = policy.device
-
+        self.model, self.prompts, self.cache, self.device = policy.transformer, prompts, cache, policy.device
         tree, self.hidden, layers, self.prompt_places = prefill(policy, prompts, cache)
-        trunk = tree.trunk_length
-        stem_nodes = np.full((len(prompts), max(map(len, tree.paths)) - trunk), -1)
-        for stem, path in zip(stem_nodes, tree.paths, strict=True):
-            stem[: len(path) - trunk] = path[trunk:]
-        stems = torch.from_numpy(stem_nodes).to(device)
+        longest = max(map(len, prompts))
+        is_all_pooled = most_rows * (len(tree.tokens) - longest) <= MOST_MASKED
+        self.pooled = len(tree.tokens) if is_all_pooled else shared_opening(prompts)
+        seen = np.zeros((len(prompts), max(self.pooled, longest)), dtype=bool)  # of the pool, then of the stem
+        stem_nodes = np.zeros((len(prompts), seen.shape[1] - self.pooled), dtype=np.int64)
+        for own, stem, path in zip(seen, stem_nodes, tree.paths, strict=True):
+            own[path if is_all_pooled else slice(len(path))] = True
+            stem[: len(path[self.pooled :])] = path[self.pooled :]
+        self.prompt_bias = torch.where(torch.from_numpy(seen).to(self.device), 0.0, -torch.inf)
 
-        self.keys: list[_Shared] = []
-        self.values: list[_Shared] = []
+        self.pools: list[Store] = []
+        self.stems: list[Store | None] = []
+        stems = torch.from_numpy(stem_nodes).to(self.device)
         while layers:  # each is freed as it is copied
-            for store, tensor in zip((self.keys, self.values), layers.pop(0), strict=True):
-                store.append(_Shared(tensor[:, :trunk].to(torch.float32, copy=True), tensor.float()[:, stems]))
+            keys, values = (tensor.to(torch.float32, copy=True) for tensor in layers.pop(0))
+            self.pools.append(Store(keys[:, : self.pooled].contiguous().mT, values[:, : self.pooled].contiguous()))
+            self.stems.append(
+                None if is_all_pooled else Store(keys[:, stems].flatten(0, 1).mT, values[:, stems].flatten(0, 1))
+            )
 
         following = [int(positions_of(prompt).max()) + 1 if policy.vision else len(prompt) for prompt in prompts]
-        self.positions = torch.tensor(following, device=device)
-        self.stem_bias = torch.where(stems >= 0, 0.0, -torch.inf)[:, None]
-        heads, _, dim = self.keys[0].trunk.shape
+        self.positions = torch.tensor(following, device=self.device)
+        heads, _, dim = values.shape
         # [layers, keys and values, rows, kv heads, capacity, dim]
-        self.sampled = self.keys[0].trunk.new_empty(len(self.keys), 2, most_rows, heads, 0, dim)
+        self.sampled = values.new_empty(len(self.pools), 2, most_rows, heads, 0, dim)
         self.length = 0
         self._seat_rows(list(range(len(prompts))))
 
     def logits(self) -> Tensor:
-        return projection(self.model.get_output_embeddings())(self.hidden)
+        return projection(self.hidden.dtype, self.model.get_output_embeddings())(self.hidden)
 
     def advance(self, tokens: Tensor) -> None:
         if self.length == self.sampled.shape[4]:
             self._grow(self.length + max(GROWTH, self.length // 2))
+        self._look_at(self.length + 1)
+        self.slots = [part.unbind() for part in self.sampled[:, :, : len(tokens), :, self.length].unbind(1)]
         self.hidden = run_backbone(self.model, text_inputs(tokens, self.positions + self.length), self)
         self.length += 1
 
@@ -103,50 +102,20 @@ class SharedPrefixDecoder:
         self.sampled = grown
 
     def _seat_rows(self, row_prompts: list[int]) -> None:
-        """Give each row a seat in a grid of prompts by rows a prompt."""
-        self.row_prompts = row_prompts
-        width = max(Counter(row_prompts).values())
-        taken: Counter[int] = Counter()
-        seats = []
-        for prompt in row_prompts:
-            seats.append(prompt * width + taken[prompt])
-            taken[prompt] += 1
-        occupants = [0] * (len(self.stem_bias) * width)  # an empty seat repeats row 0, and is never read
-        for row, seat in enumerate(seats):
-            occupants[seat] = row
-        self.rows_fill_the_grid = occupants == list(range(len(seats)))
-        self.seats, self.occupants = (torch.tensor(index, device=self.model.device) for index in (seats, occupants))
+        self.row_prompts, self.row_bias = row_prompts, self.prompt_bias[row_prompts, None]
+        self.grid = Grid.of(row_prompts, len(self.prompts), self.device) if self.stems[0] else None
 
-    def _to_grid(self, rows: Tensor) -> Tensor:
-        """From [kv heads, rows, queries, n] to [kv heads, prompts, the queries of a prompt's seats, n]."""
-        seated = rows if self.rows_fill_the_grid else rows.index_select(1, self.occupants)
-        return seated.unflatten(1, (len(self.stem_bias), -1)).flatten(2, 3)
+    def _look_at(self, length: int) -> None:
+        """Views of so many sampled tokens, made for all layers at once."""
+        keys, values = self.sampled[:, :, : len(self.row_prompts), :, :length].flatten(2, 3).unbind(1)
+        self.own = list(map(Store, keys.mT.unbind(), values.unbind()))
+        on_pool, on_stem = self.row_bias.tensor_split([self.pooled], dim=2)
+        self.bias = torch.cat([on_pool, on_pool.new_zeros(len(on_pool), 1, length), on_stem], dim=2)
 
-    def _from_grid(self, grid: Tensor) -> Tensor:
-        seated = grid.unflatten(2, (len(self.occupants) // grid.shape[1], -1)).flatten(1, 2)
-        return seated if self.rows_fill_the_grid else seated.index_select(1, self.seats)
-
-    def _append(self, sampled: Tensor, newest: Tensor) -> Tensor:
-        """Returns the part of `sampled` to attend to."""
-        sampled[: len(newest), :, self.length] = newest
-        return sampled[: len(newest), :, : self.length + 1]
-
-    def _own_scores(self, queries: Tensor, own_keys: Tensor) -> Tensor:
-        return queries @ own_keys.mT
+    def _append(self, layer: int, key: Tensor, value: Tensor) -> None:
+        self.slots[0][layer].copy_(key)
+        self.slots[1][layer].copy_(value)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        keys, values = self.keys[layer], self.values[layer]
-        own_keys, own_values = map(self._append, self.sampled[layer], (key, value))
-        by_row = query.float() * scale
-        by_head = by_row.transpose(0, 1).contiguous()
-        rows = by_head.shape[1:3]
-        scores = [
-            (by_head.flatten(1, 2) @ keys.trunk.mT).unflatten(1, rows),
-            self._from_grid((self._to_grid(by_head) @ keys.stems.mT).add_(self.stem_bias)),
-            self._own_scores(by_row, own_keys).transpose(0, 1),
-        ]
-        weights = torch.cat(scores, dim=3).softmax(dim=3)
-        on_trunk, on_stem, on_sampled = weights.split([part.shape[3] for part in scores], dim=3)
-        on_prompts = self._from_grid(self._to_grid(on_stem) @ values.stems)
-        on_prompts.flatten(1, 2).baddbmm_(on_trunk.flatten(1, 2), values.trunk)
-        return (on_sampled.transpose(0, 1) @ own_values).add_(on_prompts.transpose(0, 1)).to(query.dtype)
+        self._append(layer, key, value)
+        return attend(query, scale, self.pools[layer], self.stems[layer], self.grid, self.own[layer], self.bias)

@@ -67,6 +67,8 @@ class _Packed:
         return _pack(self.weight.to_dense().T.contiguous())
 
     def __call__(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ops.grpo_lab.multiply(x, self.weight, self.bias)
         return _PackedProduct.apply(x, self) if x.requires_grad else _multiply(x, self.weight, self.bias)
 
 
@@ -87,3 +89,9 @@ def _pack(weight: Tensor) -> Tensor:
 
 def _multiply(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+
+# The compiler takes oneDNN's own operation only with constant weights, and so once for each layer.
+torch.library.define("grpo_lab::multiply", "(Tensor x, Tensor packed, Tensor? bias) -> Tensor")
+torch.library.impl("grpo_lab::multiply", "default", _multiply)
+torch.library.register_fake("grpo_lab::multiply", lambda x, packed, _: x.new_empty(x.shape[0], packed.shape[0]))

@@ -66,15 +66,16 @@ class GraphedDecoder(SharedPrefixDecoder):
             capacity = min(self.max_new_tokens, max(FIRST_CAPACITY, 2 * self.length))
             self._grow(capacity)
             self.sampled[..., self.length :, :] = 0  # masked, but a stray NaN would pass the mask
-            self.unused = torch.full([capacity], -torch.inf, device=self.model.device)
-            self.unused[: self.length] = 0
+            self._look_at(capacity)
+            self.unused = self.bias[..., self.pooled : self.pooled + capacity]
+            self.unused[..., self.length :] = -torch.inf
             self.graph = self._record()
         assert self.graph
         self.graph.replay()
         self.length += 1
 
     def _step(self) -> None:
-        self.unused.index_fill_(0, self.cursor, 0)
+        self.unused.index_fill_(2, self.cursor, 0)
         self.hidden.copy_(run_backbone(self.model, text_inputs(self.tokens, self.positions + self.cursor), self))
         self.cursor += 1
 
@@ -100,8 +101,5 @@ class GraphedDecoder(SharedPrefixDecoder):
             _Recorder.newest = graph
         return graph
 
-    def _append(self, sampled: Tensor, newest: Tensor) -> Tensor:
-        return sampled.index_copy_(2, self.cursor, newest[:, :, None].float())
-
-    def _own_scores(self, queries: Tensor, own_keys: Tensor) -> Tensor:
-        return super()._own_scores(queries, own_keys) + self.unused
+    def _append(self, layer: int, key: Tensor, value: Tensor) -> None:
+        self.sampled[layer].index_copy_(3, self.cursor, torch.stack([key, value])[:, :, :, None].float())

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from engine.models.compiling import fused
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import Ints, build_tree
@@ -55,7 +54,7 @@ def _forward_shared(
     places = [path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)]
     known = cache.known(tree, np.concatenate(places)) if cache else None
     states, head = tree_forward(policy, tree, known=known), policy.transformer.get_output_embeddings()
-    return states, list(map(known.among_others, places)) if known else places, projection(head)
+    return states, list(map(known.among_others, places)) if known else places, projection(states.dtype, head)
 
 
 def _forward_plain(policy: Policy, rows: Rows, lengths: list[int]) -> tuple[Tensor, list[Ints], Head]:
@@ -86,9 +85,10 @@ def _score_in_chunks(
     """Each distinct place and temperature goes through the head once, and only one chunk's logits exist at a time."""
 
     def score(chunk: Tensor, temperature: Tensor, chunk_places: Tensor, chunk_targets: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = _log_softmax(head(chunk), temperature if is_scaled else None)
+        logprobs = (head(chunk) / temperature if is_scaled else head(chunk)).log_softmax(dim=1, dtype=torch.float32)
         chosen = logprobs[chunk_places, chunk_targets]  # the backward pass repeats no more than it needs
-        return chosen, _entropy(logprobs if entropy_grad else logprobs.detach())[chunk_places]
+        logprobs = logprobs if entropy_grad else logprobs.detach()
+        return chosen, -torch.linalg.vecdot(logprobs.exp(), logprobs)[chunk_places]
 
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(states.device)
@@ -118,13 +118,3 @@ def _score_in_chunks(
     restore = on_device(np.argsort(order))
     logprobs, entropies = (torch.cat(parts)[restore] for parts in zip(*results, strict=True))
     return logprobs, entropies
-
-
-@fused
-def _log_softmax(logits: Tensor, temperature: Tensor | None) -> Tensor:
-    return (logits if temperature is None else logits / temperature).log_softmax(dim=1, dtype=torch.float32)
-
-
-@fused
-def _entropy(logprobs: Tensor) -> Tensor:
-    return -torch.linalg.vecdot(logprobs.exp(), logprobs)

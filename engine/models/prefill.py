@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
-from engine.models.prefix_tree import Ints, PrefixTree, build_tree
+from engine.models.prefix_tree import Ints, PrefixTree, build_tree, shared_opening
 from engine.models.tree_attention import tree_forward
 
 TOKENS_WORTH_A_PASS = 32
@@ -55,7 +55,7 @@ def prefill(policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache
 
 def keep_shared_opening(policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache) -> None:
     """For a frozen reference, which meets the same opening text at every step."""
-    opening = prompts[0][: build_tree(prompts).trunk_length]
+    opening = prompts[0][: shared_opening(prompts)]
     known = cache.known(build_tree([opening]), np.empty(0, dtype=np.int64))
     if len(opening) - (len(known.nodes) if known else 0) >= TOKENS_WORTH_A_PASS:
         prefill(policy, [opening], cache)

@@ -19,11 +19,6 @@ class PrefixTree:
     paths: list[Ints]  # for each row, the node of each of its tokens
     rows: Sequence[Sequence[int]]
 
-    @property
-    def trunk_length(self) -> int:
-        """The tokens that all rows open with."""
-        return min(shared_length(self.paths[0], path) for path in self.paths)
-
     def ancestors(self, node: int) -> Ints:
         return np.flatnonzero(self.ends[:node] > node)
 
@@ -43,6 +38,11 @@ def build_tree(rows: Sequence[Sequence[int]]) -> PrefixTree:
         ends[path] = size
         paths[index], previous = path, row
     return PrefixTree(np.concatenate(tokens), np.concatenate(positions), ends[:size], paths, rows)
+
+
+def shared_opening(rows: Sequence[Sequence[int]]) -> int:
+    """How many tokens all rows open with."""
+    return shared_length(np.asarray(min(rows, key=tuple)), np.asarray(max(rows, key=tuple)))
 
 
 def shared_length(first: Ints, second: Ints) -> int:

@@ -1,10 +1,7 @@
 """Linear layers that share an input, with their LoRA updates, as three products in all."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners import lora
@@ -14,31 +11,21 @@ from engine.models.frozen import frozen_product, is_frozen
 
 Projection = Callable[[Tensor], Tensor]
 
-_held: ContextVar[dict[tuple[nn.Module, ...], Projection] | None] = ContextVar("held", default=None)
+
+class _Adapted(NamedTuple):
+    base: Projection
+    down: Tensor  # [inputs, rank]
+    up: Tensor  # [rank, outputs]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.is_cpu and torch.compiler.is_compiling():  # as sums, these small products join the loops around them
+            hidden = (x[:, None].float() * self.down.T).sum(dim=2)
+            return (self.base(x) + (hidden[:, :, None] * self.up).sum(dim=1)).to(x.dtype)
+        return self.base(x).addmm_(x @ self.down, self.up)
 
 
-@contextmanager
-def weights_held_still() -> Iterator[None]:
-    """While nothing trains, each projection is put together once."""
-    token = _held.set({})
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        _held.reset(token)
-
-
-def projection(*modules: nn.Module) -> Projection:
+def projection(dtype: torch.dtype, *modules: Any) -> Projection:
     """From [tokens, inputs] to the modules' outputs side by side."""
-    held = _held.get()
-    if held is None:
-        return _assemble(modules)
-    if modules not in held:
-        held[modules] = _assemble(modules)
-    return held[modules]
-
-
-def _assemble(modules: tuple[Any, ...]) -> Projection:
     adapted = [is_plain_lora(module) for module in modules]
     bases = [module.base_layer if is_lora else module for module, is_lora in zip(modules, adapted, strict=True)]
     base = frozen_product(bases) if all(map(is_frozen, bases)) else _side_by_side(bases)
@@ -52,17 +39,8 @@ def _assemble(modules: tuple[Any, ...]) -> Projection:
             ups.append(module.lora_B[name].weight * module.scaling[name])
         else:
             ups.append(module.weight.new_zeros(module.out_features, 0, dtype=torch.float32))
-    exact = (torch.cat(downs).T, torch.block_diag(*ups).T) if len(ups) > 1 else (downs[0].T, ups[0].T)
-
-    @cache
-    def factors(dtype: torch.dtype) -> list[Tensor]:
-        return [factor.to(dtype) for factor in exact]  # PEFT casts the activations, which are larger
-
-    def project(x: Tensor) -> Tensor:
-        down, up = factors(x.dtype)
-        return base(x).addmm_(x @ down, up)
-
-    return project
+    down, up = (torch.cat(downs), torch.block_diag(*ups)) if len(ups) > 1 else (downs[0], ups[0])
+    return _Adapted(base, down.to(dtype).T, up.to(dtype).T.contiguous())  # PEFT casts the larger activations
 
 
 def _side_by_side(modules: list[nn.Module]) -> Projection:

@@ -15,9 +15,10 @@ from engine.models.decoder import SharedPrefixDecoder, bytes_per_token
 from engine.models.decoding import Decoding
 from engine.models.devices import total_memory
 from engine.models.graphed_decoder import GraphedDecoder, is_worth_recording
+from engine.models.lean_layer import weights_held_still
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
-from engine.models.projection import weights_held_still
+from engine.models.prefix_tree import shared_opening
 
 MAX_ROWS = 256
 CPU_BATCH_TOKENS = 8_192
@@ -41,10 +42,12 @@ def sample(
     draws = _Draws(policy, seeds, decoding, on_token)
     decode = partial(_decode_shared, cache=cache) if policy.fast else _decode_plain
     budget = CPU_BATCH_TOKENS if policy.device.type == "cpu" else GPU_BATCH_TOKENS
+    opening = 0
     if policy.fast:
+        opening = shared_opening(prompts)
         budget = min(budget, int(MEMORY_SHARE * total_memory(policy.device) / bytes_per_token(policy)))
     with _without_checkpointing(policy):
-        for rows in _batches(prompts, decoding.max_new_tokens, budget):
+        for rows in _batches(prompts, opening, decoding.max_new_tokens, budget):
             decode(policy, [prompts[row] for row in rows], rows, draws)
     return draws.completions
 
@@ -72,16 +75,16 @@ def why_no_room(policy: Policy, prompt_tokens: int, decoding: Decoding) -> str |
     )
 
 
-def _batches(prompts: Sequence[Sequence[int]], new_tokens: int, budget: int) -> Iterator[list[int]]:
-    """Row numbers, in batches of bounded memory that keep a prompt's rows together."""
+def _batches(prompts: Sequence[Sequence[int]], opening: int, new_tokens: int, budget: int) -> Iterator[list[int]]:
+    """Row numbers, in batches of bounded memory that keep a prompt's rows together. Their `opening` is held once."""
     batch: list[int] = []
-    tokens = 0
+    tokens = opening
     for prompt, numbered in groupby(enumerate(prompts), key=lambda pair: pair[1]):
         rows = [row for row, _ in numbered]
-        cost = len(prompt) + len(rows) * new_tokens
+        cost = len(prompt) - opening + len(rows) * new_tokens
         if batch and (tokens + cost > budget or len(batch) + len(rows) > MAX_ROWS):
             yield batch
-            batch, tokens = [], 0
+            batch, tokens = [], opening
         batch += rows
         tokens += cost
     yield batch
