@@ -24,7 +24,7 @@ from engine.models.block_attention import attend_by_fused_kernel
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
-from engine.models.prefill import keep_shared_opening, keeping_prompts_for_the_loss
+from engine.models.prefill import KeptOpening, keeping_prompts_for_the_loss
 from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import build_tree, shared_opening
 from engine.models.sampler import choose, sample
@@ -226,13 +226,13 @@ def test_prompts_kept_from_sampling_give_the_same_gradients_without_running_agai
 
 @torch.no_grad()
 def test_a_kept_opening_serves_other_prompts_whether_or_not_they_share_it(policy):
-    prompts, cache = ragged_prompts(), PrefixCache()
+    prompts = ragged_prompts()
     completions = [tokens(Random(row), 3) for row in range(6)]
-    keep_shared_opening(policy, prompts[1:3], cache)
+    cache = KeptOpening().of(policy, prompts[1:3])
     with counting_tokens(policy) as seen:
         kept, fresh = (completion_logprobs(policy, prompts, completions, cache=each)[0] for each in (cache, None))
     torch.testing.assert_close(kept, fresh, atol=1e-4, rtol=0)
-    assert seen[1] - seen[0] == 139  # the 140th ends a prompt, so its state is needed
+    assert seen[1] - seen[0] == 128
 
 
 @pytest.mark.parametrize(

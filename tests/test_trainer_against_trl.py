@@ -139,4 +139,4 @@ def test_a_step_runs_each_prompt_once_for_the_policy_and_the_opening_once_a_run_
     own, reference = ([count for is_own, count in seen if is_own == wanted] for wanted in (True, False))
     assert own[1::2] == [2, 2]  # after sampling, only each prompt's last token
     opening, *later = reference
-    assert later == [own[0] - opening, pytest.approx(own[2] - opening, abs=8)]
+    assert opening >= 32 and later == [own[0] - opening, own[2] - opening]

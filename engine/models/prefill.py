@@ -14,7 +14,7 @@ from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import Ints, PrefixTree, build_tree, shared_opening
 from engine.models.tree_attention import tree_forward
 
-TOKENS_WORTH_A_PASS = 32
+OPENING_STRIDE = 16  # so that a few more tokens, shared by luck, do not make it another opening
 
 _for_loss: ContextVar[PrefixCache | None] = ContextVar("for_loss", default=None)
 
@@ -53,10 +53,19 @@ def prefill(policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache
     return Prefill(tree, last, layers, places if cache else None)
 
 
-def keep_shared_opening(policy: Policy, prompts: Sequence[Sequence[int]], cache: PrefixCache) -> None:
+class KeptOpening:
     """For a frozen reference, which meets the same opening text at every step."""
-    opening = prompts[0][: shared_opening(prompts)]
-    known = cache.known(build_tree([opening]), np.empty(0, dtype=np.int64))
-    if len(opening) - (len(known.nodes) if known else 0) >= TOKENS_WORTH_A_PASS:
-        prefill(policy, [opening], cache)
-        cache.end_turn()
+
+    def __init__(self) -> None:
+        self._tokens: Sequence[int] = ()
+        self._cache = PrefixCache()
+
+    def of(self, policy: Policy, prompts: Sequence[Sequence[int]]) -> PrefixCache:
+        """What it holds depends on these prompts alone, so that a resumed run rounds as an unbroken one does."""
+        tokens = tuple(prompts[0][: shared_opening(prompts) // OPENING_STRIDE * OPENING_STRIDE])
+        if tokens != self._tokens:
+            self._tokens, self._cache = tokens, PrefixCache()
+            if tokens:
+                prefill(policy, [tokens], self._cache)
+                self._cache.end_turn()
+        return self._cache

@@ -20,7 +20,7 @@ from engine.models.adapters import frozen_copy
 from engine.models.all_weights import refresh_working_copy
 from engine.models.logprobs import completion_logprobs
 from engine.models.policy import Policy
-from engine.models.prefill import keep_shared_opening, keeping_prompts_for_the_loss
+from engine.models.prefill import KeptOpening, keeping_prompts_for_the_loss
 from engine.models.prefix_cache import PrefixCache
 from engine.runs.run import Run
 from engine.training.backprop import Score
@@ -55,7 +55,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
         train, sampling = run.config.train, run.config.sampling
         if train.beta and policy.fast and not reference:
             reference = frozen_copy(policy)  # TRL's own is switched to and from at every step, layer by layer
-        self.source, self.reference, self._reference_cache = source, reference, PrefixCache()
+        self.source, self.reference, self._opening = source, reference, KeptOpening()
         self._kept_prompts: list[PrefixCache] = []  # from sampling, for the first try at the loss
         self._micro_batches: deque[dict[str, Any]] = deque()
         self._rows: Sequence[Row] = ()  # of the micro-batch whose loss is being computed
@@ -126,9 +126,9 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
 
     @torch.no_grad()
     def _add_reference(self, batches: list[dict[str, Any]]) -> None:
-        reference, cache = self.reference or self.policy, self._reference_cache
+        reference, cache = self.reference or self.policy, None
         if self.reference and reference.fast:
-            keep_shared_opening(reference, [row.prompt_ids for batch in batches for row in batch["rows"]], cache)
+            cache = self._opening.of(reference, [row.prompt_ids for batch in batches for row in batch["rows"]])
         with nullcontext() if self.reference else use_adapter(self.policy.model, "ref"):
             for batch in batches:
                 batch["ref_per_token_logps"] = self._logprobs(reference, batch["rows"], cache)[0]
