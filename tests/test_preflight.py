@@ -47,7 +47,8 @@ def test_answers_that_need_40_tokens_under_a_cap_of_8(model, store, tmp_path):
 
 def test_a_layer_that_is_equal_within_each_group_shows_no_signal(model, store, tmp_path):
     (tmp_path / "odd.py").write_text("def odd(completions, answer, **_): return [int(each) % 2 for each in answer]")
-    config = dataset_config(model, write_questions(tmp_path / "sums.csv"), {f"{tmp_path / 'odd.py'}:odd": 1.0})
+    layers = {f"{tmp_path / 'odd.py'}:odd": 1.0}
+    config = dataset_config(model, write_questions(tmp_path / "sums.csv"), layers, train__beta=0.0)  # KL has rounding
     report = check_here(store, config)
     assert 0 < report.layers["odd"].mean < 1 and report.layers["odd"].group_std == 0 == report.grad_norm
     assert report.no_signal_share == 1 and "no_signal" in [each.key for each in report.findings]
