@@ -14,7 +14,7 @@ SHIPPING = ("export", "push", "deploy")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    options = vars(parser().parse_args(arguments))
     function = options.pop("function")
     module = import_module("ui.shipping" if function in SHIPPING else "ui.commands")  # late, so --help is instant
     try:
@@ -29,9 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="grpo-lab", description="RL-tune a small model with GRPO.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    whole = argparse.ArgumentParser(prog="grpo-lab", description="RL-tune a small model with GRPO.")
+    commands = whole.add_subparsers(required=True, metavar="COMMAND")
 
     def add(name: str, function: str, summary: str, *takes: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
@@ -117,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     deploy.add_argument("--users", metavar="A,B", help="Hugging Face names of further owners; '' removes them")
     deploy.add_argument("--dry-run", metavar="DIR", help="write the Space's files here, and send nothing")
     deploy.add_argument("--yes", action="store_true", help="agree to the plan without being asked")
-    return parser
+    return whole
 
 
 if __name__ == "__main__":
