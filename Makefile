@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-gpu lint benchmark
+.PHONY: run test test-gpu lint benchmark benchmark-gpu
 
 run: .venv/installed
 	$(BIN)/grpo-lab serve --open
@@ -11,7 +11,7 @@ test: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	TEST_DEVICE=cuda $(BIN)/python -m pytest tests/test_fast_path.py tests/test_trainer_against_trl.py tests/test_training.py tests/test_episodes.py \
-		tests/test_vision.py tests/test_training_variants.py
+		tests/test_vision.py tests/test_training_variants.py tests/test_quantization.py tests/test_backends.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -19,7 +19,12 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 benchmark: .venv/installed
-	$(BIN)/python -m benchmarks.step_time
+	for shape in long-prompts long-completions episodes image; do $(BIN)/python -m benchmarks.step_time --shape $$shape || exit; done
+	$(BIN)/python -m benchmarks.evaluation_time
+
+benchmark-gpu: .venv/installed
+	for shape in long-prompts long-completions; do $(BIN)/python -m benchmarks.step_time --shape $$shape \
+		--model Qwen/Qwen2.5-1.5B-Instruct --change '{"prompts": 8}' --micro-batches 16 8 || exit; done
 
 .venv/installed: pyproject.toml requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "GRPO Lab needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -33,4 +33,4 @@ class Workload(Environment):
         return {"arbitrary": Layer(1.0, "A checksum of the reply.")}
 
     def reset(self, seed: int) -> Episode:
-        return Turns(workload.Shape(**self.options), seed)  # type: ignore[arg-type]
+        return Turns(workload.Shape(**self.options), seed)

@@ -14,13 +14,13 @@ from engine.config_files import config_from_keys, flatten, load_config
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 from tests.stand_in_hub import Repo
-from tests.tiny import dataset_config, train_here, write_questions
+from tests.tiny import dataset_config, save_model, train_here, write_questions
 from ui import commands
 from ui.cli import parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SMALL = ["precision=fp32", "sampling.max_completion_length=4", "eval.episodes=2"]
+SMALL = ["precision=fp32", "sampling.max_completion_length=4", "sampling.num_generations=2", "eval.episodes=2"]
 
 
 def blocks(language, name=None):
@@ -31,6 +31,11 @@ def blocks(language, name=None):
 def command_lines(name=None):
     lines = [line.lstrip("!") for block in blocks(r"(?:sh|bash)", name) for line in block.splitlines()]
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("grpo-lab ")]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("roomy"), max_position_embeddings=8192)
 
 
 @pytest.fixture

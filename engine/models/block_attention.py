@@ -34,8 +34,8 @@ def attend_by_fused_kernel(query: Tensor, key: Tensor, value: Tensor, blocks: Se
     keys, values = (tensor.index_select(1, places)[None].split(counts, dim=2) for tensor in (key, value))
     queries = query[None].split([len(block.bias) for block in blocks], dim=2)
     outputs = [
-        scaled_dot_product_attention(*tensors, block.bias, scale=scale)
-        for *tensors, block in zip(queries, keys, values, blocks, strict=True)
+        scaled_dot_product_attention(*tensors, scale=scale)
+        for tensors in zip(queries, keys, values, [block.bias for block in blocks], strict=True)
     ]
     return torch.cat(outputs, dim=2)[0]
 

@@ -36,7 +36,7 @@ def use_lean_layers(backbone: Any) -> None:
     if backbone.config.model_type in LEAN_TYPES:
         for layer in backbone.layers:
             if not isinstance(layer, _LeanLayer):
-                layer.__class__ = _lean(type(layer))
+                layer.__class__ = _lean(layer.__class__)
 
 
 @cache

@@ -1,7 +1,8 @@
 """Linear layers that share an input, with their LoRA updates, as three products in all."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from peft.tuners import lora
@@ -12,7 +13,8 @@ from engine.models.frozen import frozen_product, is_frozen
 Projection = Callable[[Tensor], Tensor]
 
 
-class _Adapted(NamedTuple):
+@dataclass(frozen=True)
+class _Adapted:
     base: Projection
     down: Tensor  # [inputs, rank]
     up: Tensor  # [rank, outputs]
