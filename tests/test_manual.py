@@ -40,7 +40,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def follow(cli, model, monkeypatch):
-    """Runs a page's commands. Training is in this process, on a tiny model, and is stopped as soon as it has stepped."""
+    """Runs a page's commands. Training is in this process, on a tiny model, and stops early."""
 
     class OneStep(Reporter):
         def report(self, phase, done=0, total=0):

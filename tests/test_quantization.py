@@ -8,11 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 from engine.errors import ConfigError, InputError
+from engine.inference.resident import policy_for
 from engine.models import loading
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base, load_for_run
 from engine.models.logprobs import completion_logprobs
 from engine.models.sampler import sample
+from engine.runs.choices import choose
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 from tests.tiny import DEVICE, save_model, stopping_at, tiny_config, train_here, with_random_adapter
@@ -71,6 +73,8 @@ def test_what_auto_chose_holds_for_the_runs_life(store, model, spaces_env, monke
         work(Reporter(run))
         assert run.status().state == "finished"
         assert getattr(load_for_run(store.get(run.id)).model, "is_loaded_in_4bit", False) == (memory < other)
+        in_chat = policy_for(choose(store.get(run.id), "trained"), training=False)
+        assert getattr(in_chat.transformer, "is_loaded_in_4bit", False) == (memory < other)
 
 
 def test_4_bit_weights_cannot_all_be_trained(model):

@@ -22,8 +22,7 @@ def policy_for(choice: ModelChoice, training: bool) -> Policy:
     torch.set_num_threads(1 if training else ALL_THREADS)
     with _loading:
         device = choose_device(choice.device)
-        quantization = "4bit" if getattr(choice, "quantization", None) == "4bit" else "none"
-        key = (choice.model, device.type, choice.precision, quantization, training and device.type == "cuda")
+        key = (choice.model, device.type, choice.precision, choice.quantization, training and device.type == "cuda")
         return _base(*key)(choice).with_template(choice.template_arguments)
 
 

@@ -17,11 +17,13 @@ class ModelChoice(NamedTuple):
     label: str  # says exactly which weights these are
     from_elsewhere: bool = False  # the adapter is no run's
     check_base: bool = False
+    quantization: str = "none"
 
 
 def base_choice(config: RunConfig) -> ModelChoice:
     label = f"Base: {config.model}, no adapter"
-    return ModelChoice(config.model, None, config.device, config.precision, config.env.template_arguments, label)
+    choice = ModelChoice(config.model, None, config.device, config.precision, config.env.template_arguments, label)
+    return choice._replace(quantization="4bit") if config.quantization == "4bit" else choice
 
 
 def outside_choice(config: RunConfig, adapter: str | None) -> ModelChoice:
