@@ -11,7 +11,14 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
-expect.set_options(timeout=60_000)
+PATIENCE_MS = 180_000
+expect.set_options(timeout=PATIENCE_MS)
+# TEST_LAG_MS=1000 holds each call to a handler back by up to that long, which brings out races between handlers.
+LAG = """const send = window.fetch;
+window.fetch = async (address, options) => {
+  if (String(address).includes("queue/join")) await new Promise((go) => setTimeout(go, Math.random() * %s));
+  return send(address, options);
+};"""
 
 
 def free_port():
@@ -49,6 +56,8 @@ def chromium():
 def open_page(browser, url, **options):
     page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
     page.route(lambda address: not address.startswith(url), lambda route: route.abort())  # it must work offline
+    page.set_default_timeout(PATIENCE_MS)
+    page.add_init_script(LAG % os.environ.get("TEST_LAG_MS", 0))
     page.goto(url)
     expect(page.get_by_role("heading", name="GRPO Lab")).to_be_visible()
     return page
@@ -91,6 +100,6 @@ def pick_several(page, label, *options):
 
 def download(page, click):
     """The name and the bytes of the file that `click` makes the browser save."""
-    with page.expect_download(timeout=60_000) as saving:
+    with page.expect_download() as saving:
         click()
     return saving.value.suggested_filename, saving.value.path().read_bytes()

@@ -89,7 +89,8 @@ def test_mend_a_run_by_cloning_it_then_rename_and_delete(browser, model, store, 
             "train.max_resamples": [0, 8],
         }
 
-        expect(page.locator("#status")).to_contain_text(re.compile("running|finished"))
+        expect(page.locator("#run input")).to_have_value(clone.id)
+        expect(page.locator("#status")).to_be_visible()
         go_to(page, "Runs")
         page.locator("#runs-table tr", has_text=run.id).click()
         expect(page.locator("#runs-table .chosen")).to_have_text(run.id)

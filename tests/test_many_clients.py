@@ -23,7 +23,7 @@ def test_twenty_clients_poll_and_chat_during_a_run_with_no_error_and_no_crossed_
         client = PageClient(url)
         for turn in range(TURNS):
             barrier.wait()
-            assert "running" in client.fire("timer", "tick", {"Run": live.id})["status"]
+            assert "running" in client.fire("Monitor cue", "change", {"Run": live.id})["status"]
             shown = client.chat(run.id, message(number, turn), {"Random seed": number, "Temperature": 2})
             assert shown["chat-problem"] == ""
         return shown["chat-left"], shown["chat-right"]

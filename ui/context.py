@@ -13,6 +13,7 @@ from engine.hardware import suggested_preset
 from engine.inference.client import Inference
 from engine.runs.run import Run
 from engine.runs.store import RunStore
+from ui.cue import QUIET, Cue
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,12 @@ class Context:
     inference: Inference
     tabs: gr.Tabs
     selected: gr.Dropdown  # the run's id, which every tab follows
-    open_tab: gr.State  # the label of the last one clicked
+    open_tab: gr.Textbox  # its label
+    cues: dict[str, Cue]  # by the tab's label
     cloning: gr.State  # set it with `clone`, and Train fills its form
     for_visitors: bool = False  # the store and the inference then enforce their limits
 
-    # By default a listener serves one browser at a time, behind a spinner.
-    QUIET: ClassVar[dict[str, Any]] = {
-        "show_progress": "hidden",
-        "concurrency_limit": None,
-        "api_visibility": "private",
-    }
+    QUIET: ClassVar[dict[str, Any]] = QUIET
 
     def find(self, run_id: str | None) -> Run | None:
         return self.store.find(run_id or "")

@@ -1,16 +1,27 @@
 """What the owners' and the visitors' pages share: a header with the selected run, and tabs that follow it."""
 
-from functools import partial
 from types import ModuleType
+from typing import Any
 
 import gradio as gr
 
 from engine.inference.client import Inference
 from engine.runs.store import RunStore
 from ui.context import Context, run_choices
+from ui.cue import Cue
 from ui.visitors.identity import has_sign_in
 
 HEADING = "<h1>GRPO Lab</h1><p>RL-tune a small model, and learn whether it really improved.</p>"
+
+
+class Page(gr.Blocks):
+    def __init__(self) -> None:
+        super().__init__(title="GRPO Lab", analytics_enabled=False)
+
+    def handle_streaming_diffs(self, *arguments: Any, final: bool, **keywords: Any) -> list[Any]:
+        """Gradio repeats a generator's last update when it ends, which would undo whatever happened in between."""
+        updates = super().handle_streaming_diffs(*arguments, final=final, **keywords)
+        return [gr.skip() for _ in updates] if final else updates
 
 
 def lay_out(
@@ -21,13 +32,18 @@ def lay_out(
         selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
         if has_sign_in() and not for_visitors:
             gr.Button("Sign out", link="/logout", size="sm", scale=0, min_width=90)
-    open_tab, cloning = gr.State(), gr.State()  # outside the Tabs, which would count them as tabs
+    # Outside the Tabs, which would count them as tabs.
+    open_tab, cloning = gr.Textbox(next(iter(modules)), label="Open tab", visible="hidden"), gr.State()
+    cues = {label: Cue(label, open_tab) for label in modules}
+    for cue in cues.values():  # ahead of any listener that waits for the server
+        cue.give_on(selected.change)
     with gr.Tabs() as tabs:
-        context = Context(store, inference, tabs, selected, open_tab, cloning, for_visitors)
+        context = Context(store, inference, tabs, selected, open_tab, cues, cloning, for_visitors)
         for label, module in modules.items():
             with gr.Tab(label, id=label) as tab:
+                tab.select(None, None, open_tab, js=f"() => {label!r}")
+                cues[label].give_on(tab.select)
                 module.build(context, tab)
-            tab.select(partial(str, label), outputs=context.open_tab, **context.QUIET)
     # Runs also come from the command line and other browsers.
     selected.focus(lambda: gr.update(choices=run_choices(store)), outputs=selected, **context.QUIET)
     return context

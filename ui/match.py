@@ -1,7 +1,7 @@
 """Moving Play's two sides on: each in its own copy of an episode, or in turns in one game."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, zip_longest
 from typing import Any
 
@@ -16,11 +16,20 @@ Player = ModelChoice | Scripted | Reply | None
 
 @dataclass
 class Match:
-    """Changed in place, so that the turns played before a cancel are kept."""
-
     terms: tuple[Any, ...] = ()  # a change to any of them starts the episode again
     sides: list[Side] = field(default_factory=list)
     shared: list[Reply] = field(default_factory=list)  # both sides' replies, when they play each other
+
+    def continued(self) -> "Match":
+        return Match(self.terms, [replace(side, turns=list(side.turns)) for side in self.sides], list(self.shared))
+
+
+@dataclass
+class Table:
+    """One browser's. Each action puts a match of its own here, and stops playing once another has replaced it."""
+
+    match: Match = field(default_factory=Match)
+    revealed: bool = False
 
 
 def side_by_side(inference: Inference, match: Match, request: PlayRequest, players: list[Player]) -> Iterator[None]:

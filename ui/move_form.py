@@ -27,7 +27,7 @@ class MoveForm:
         wiring = {"trigger_mode": "always_last", **quiet}
         self.move.select(self._choose, [self.offered, self.move], [*self.controls, self.reply], **wiring)
         triggers = [event for control in self.controls for event in (control.select, control.change)]
-        gr.on(triggers, self._write, [self.offered, self.move, *self.controls], self.reply, **wiring)
+        gr.on(triggers, self._write, [self.offered, self.move, self.reply, *self.controls], self.reply, **wiring)
 
     def offering(self, moves: Sequence[Move], hint: str, is_person: bool) -> dict[Any, Any]:
         """With no move chosen, so that the order of the list gives nothing away."""
@@ -53,8 +53,10 @@ class MoveForm:
         }
         return {box: gr.update(visible=False) for box in self.controls} | shown | {self.reply: filled(move, [])}
 
-    def _write(self, moves: list[Move], label: str | None, *values: str | None) -> Any:
-        return filled(move, values) if (move := _find(moves, label)) else gr.skip()
+    def _write(self, moves: list[Move], label: str | None, written: str, *values: str | None) -> Any:
+        """The same text is not sent again: it could arrive after the move was played."""
+        reply = filled(move, values) if (move := _find(moves, label)) else written
+        return gr.skip() if reply == written else reply
 
 
 def _find(moves: list[Move], label: str | None) -> Move | None:

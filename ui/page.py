@@ -7,7 +7,7 @@ import gradio as gr
 from engine.inference.client import Inference
 from engine.runs.store import RunStore
 from ui.context import run_choices
-from ui.layout import lay_out
+from ui.layout import Page, lay_out
 from ui.tabs import chat, evaluate, monitor, play, publish, runs, train
 from ui.visitors.identity import has_sign_in
 
@@ -26,7 +26,7 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
     # Gradio adds the sign-in's routes to a page that holds this button. Made outside the page, it gets no handler:
     # its own fails for anyone who belongs to an organisation.
     sign_in = gr.LoginButton(visible=False, icon=None, render=False)
-    with gr.Blocks(title="GRPO Lab", analytics_enabled=False) as page:
+    with Page() as page:
         if has_sign_in():
             sign_in.render()
         context = lay_out(TABS, store, inference)

@@ -25,17 +25,8 @@ class Picker:
             self.run = gr.Dropdown([], label="From run", allow_custom_value=True, min_width=200, scale=3)
         followed = gr.State()
         own = [self.run, self.which]
-        inputs, outputs = [context.selected, followed, *own], [*own, followed]
-        tab.select(self._follow, inputs, outputs, **context.QUIET)
-        # Only while its tab is open: listing a task's players may load a dataset or take a server's connection.
-        context.selected.change(
-            lambda shown, *rest: self._follow(*rest) if shown == tab.label else gr.skip(),
-            [context.open_tab, *inputs],
-            outputs,
-            trigger_mode="always_last",
-            **context.QUIET,
-        )
-        self.run.input(self._offer, [context.selected, *own], self.which, **context.QUIET)
+        context.cues[tab.label].draws(self._follow, [context.selected, followed, *own], [*own, followed])
+        self.run.input(self._offer, [context.selected, *own], self.which, trigger_mode="always_last", **context.QUIET)
         # A run in progress keeps adding checkpoints.
         self.which.focus(
             lambda *ids: gr.update(choices=self._names(*ids)),
@@ -60,18 +51,23 @@ class Picker:
     def _default(self, names: list[str]) -> str:
         return next((name for name in self.preferred if name in names), names[0])
 
-    def _offer(self, selected: str | None, run_id: str | None, current: str | None) -> Any:
-        names = self._names(selected, run_id)
-        return gr.update(choices=names, value=current if current in names else self._default(names))
+    def _offer(self, selected: str | None, run_id: str | None, current: str | None, wanted: str | None = None) -> Any:
+        names, wanted = self._names(selected, run_id), wanted or current
+        return _moving(current, wanted if wanted in names else self._default(names), choices=names)
 
     def _follow(self, selected: str | None, followed: Any, run_id: str | None, current: str | None) -> tuple[Any, ...]:
         """Move to a newly selected run, or to a better default, but keep what the person chose."""
         earlier_run, earlier_default = followed or ("", None)
         default = self._default(self._names(selected, selected))
-        if selected != earlier_run:
-            run_id, current = selected, default
-        elif run_id == selected and current == earlier_default:
-            current = default
-        runs = run_choices(self.context.store)
-        run_update = gr.update(choices=runs, value=run_id, visible=bool(runs))
-        return run_update, self._offer(selected, run_id, current), (selected, default)
+        moves = selected != earlier_run or (run_id == selected and current == earlier_default)
+        source, runs = selected if moves else run_id, run_choices(self.context.store)
+        return (
+            _moving(run_id, source, choices=runs, visible=bool(runs)),
+            self._offer(selected, source, current, default if moves else None),
+            (selected, default),
+        )
+
+
+def _moving(current: str | None, wanted: str | None, **changes: Any) -> Any:
+    """An unchanged value is not sent back, as it would undo a choice made in the meantime."""
+    return gr.update(**changes) if wanted == current else gr.update(value=wanted, **changes)

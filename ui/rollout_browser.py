@@ -33,24 +33,30 @@ class RolloutBrowser:
                 self.low, self.high = box(label="At least"), box(label="At most")
                 self.text = box(label="Containing", placeholder="text in the prompt or a reply", scale=3)
                 self.page = gr.Number(1, precision=0, label="Page", min_width=90)
-            view = gr.HTML(elem_id="groups")
+            self.view = gr.HTML(elem_id="groups")
             controls = [self.step, self.score, self.low, self.high, self.text, self.page]
             inputs = {context.selected, *controls}
             with gr.Row():
                 download_button("Export this step’s matches as JSONL", partial(self._export, False), inputs)
                 download_button("Export all steps’ matches as JSONL", partial(self._export, True), inputs)
 
-        wiring = {"trigger_mode": "always_last", **context.QUIET}
-        gr.on([context.selected.change, *(each.change for each in controls)], self._show, inputs, view, **wiring)
-        news.change(self._follow, inputs, view, **wiring)
-        context.selected.change(self._for_another_run, context.selected, [self.score, self.step], **wiring)
+        self.followed = gr.State()  # the run whose layers the Score box lists
+        gr.on(
+            [news.change, *(each.change for each in controls)],
+            self._draw,
+            inputs | {self.followed},
+            [self.view, self.score, self.step, self.followed],
+            trigger_mode="always_last",
+            **context.QUIET,
+        )
 
-    def _for_another_run(self, run_id: str | None) -> tuple[Any, str]:
-        layers = run.config.weights if (run := self.context.find(run_id)) else {}
-        return gr.update(choices=[*WHOLE_SCORES, *layers], value="total"), ""
-
-    def _follow(self, values: dict[Any, Any]) -> Any:
-        return gr.skip() if values[self.step].strip() else self._show(values)
+    def _draw(self, values: dict[Any, Any]) -> dict[Any, Any]:
+        run = self.context.find(values[self.context.selected])
+        if run is None or run.id == values[self.followed]:
+            return {self.view: self._show(values)}
+        cleared = {self.score: "total", self.step: ""} if values[self.followed] else {}
+        scores = gr.update(choices=[*WHOLE_SCORES, *run.config.weights], **{"value": "total"} if cleared else {})
+        return cleared | {self.view: self._show(values | cleared), self.score: scores, self.followed: run.id}
 
     def _show(self, values: dict[Any, Any]) -> Html:
         run = self.context.find(values[self.context.selected])

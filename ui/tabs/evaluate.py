@@ -1,5 +1,6 @@
 """Evaluate: any policies on the same held-out problems, and a closer look at where they differ."""
 
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,8 +44,9 @@ def build(context: Context, tab: gr.Tab) -> None:
     status = gr.HTML(elem_id="evaluating")
     results = EvaluationResults(context)
     followed = gr.State()  # the run whose settings the fields hold
+    done = gr.State()  # the run and the file of the last result asked for, with something new each time
 
-    def open_on(run_id: str | None, earlier: str | None) -> dict[Any, Any]:
+    def open_on(run_id: str | None, earlier: str | None, last: tuple[str, str, str] | None) -> dict[Any, Any]:
         if (run := context.find(run_id)) is None:
             empty = note("No run yet. Train one, then compare it here with its start, other runs and baselines.")
             return results.of(None) | {controls: gr.update(visible=False), status: empty, followed: None}
@@ -53,7 +55,7 @@ def build(context: Context, tab: gr.Tab) -> None:
             own = settings_of(run.config) | ({} if run.config.eval.episodes else {"eval.episodes": Eval().episodes})
             updates |= {field.component: own[field.key] for field in fields}
             updates |= {judged: "trained", against: [], tasks: [], status: ""}
-        return updates | results.of(run)
+        return updates | results.of(run, last[1] if last and last[0] == run.id else None)
 
     def offer(run_id: str | None) -> Iterator[list[Any]]:
         """The scripted policies come second, as listing them may have to load the task."""
@@ -81,30 +83,17 @@ def build(context: Context, tab: gr.Tab) -> None:
             who = (values[judged] or "trained", tuple(values[against] or ()))
             comparison = Comparison(run, config, *who, tuple(values[tasks] or ()))
             if not reusable_evaluation(comparison):
-                for done, passes in context.inference.stream(EvaluateRequest(comparison)):
-                    yield {status: note(f"Evaluating: {done} of {passes} passes over the problems.", "plain")}
-            yield idle() | results.of(run, comparison.result_file.name)
+                for count, passes in context.inference.stream(EvaluateRequest(comparison)):
+                    yield {status: note(f"Evaluating: {count} of {passes} passes over the problems.", "plain")}
+            yield idle() | {done: (run.id, comparison.result_file.name, secrets.token_hex(8))}
         except LabError as error:
             yield idle() | {status: note(str(error), "bad")}
-
-    def follow(shown: str | None, *ids: str | None) -> Any:
-        return open_on(*ids) if shown == tab.label else gr.skip()
 
     quiet, lists = context.QUIET, [judged, against, tasks]
     settings = [field.component for field in fields]
     outputs = [controls, status, followed, *lists, *settings, *results.outputs]
-    tab.select(open_on, [context.selected, followed], outputs, **quiet).then(offer, context.selected, lists, **quiet)
-    changed = context.selected.change(
-        follow, [context.open_tab, context.selected, followed], outputs, trigger_mode="always_last", **quiet
-    )
-    changed.then(_offer_if_open(offer, tab), [context.open_tab, context.selected], lists, **quiet)
+    opened = context.cues[tab.label].draws(open_on, [context.selected, followed, done], outputs, [done.change])
+    opened.then(offer, context.selected, lists, trigger_mode="always_last", **quiet)
     buttons = [start, cancel, status]
-    running = start.click(evaluate, {context.selected, *lists, *settings}, [*buttons, *results.outputs], **quiet)
+    running = start.click(evaluate, {context.selected, *lists, *settings}, [*buttons, done], **quiet)
     cancel.click(idle, outputs=buttons, cancels=running, **quiet)
-
-
-def _offer_if_open(offer: Any, tab: gr.Tab) -> Any:
-    def offering(shown: str | None, run_id: str | None) -> Iterator[list[Any]]:
-        yield from offer(run_id if shown == tab.label else None)
-
-    return offering

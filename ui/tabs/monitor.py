@@ -33,7 +33,7 @@ def build(context: Context, tab: gr.Tab) -> None:
     charts = charts_component("charts")
     drawn = gr.State()  # what this browser already shows
     rollouts = RolloutBrowser(context, drawn)
-    timer = gr.Timer(REFRESH_SECONDS)
+    cue = context.cues[tab.label]
     outputs = [status_card, stop, resume, findings, mend, verdict, charts, rollouts.panel, drawn]
 
     def refresh(run_id: str | None, already_drawn: Any) -> dict[Any, Any]:
@@ -69,7 +69,7 @@ def build(context: Context, tab: gr.Tab) -> None:
                 action(context.store.get(run_id))
             except LabError:
                 gr.Warning("The run has changed in the meantime.")
-            return refresh(run_id, None)
+            return cue.given()
 
         return act
 
@@ -77,15 +77,8 @@ def build(context: Context, tab: gr.Tab) -> None:
         found = findings_of(run) if (run := context.find(run_id)) else []
         return context.clone(run_id, {key: value for finding in found for key, value in finding.changes.items()})
 
-    timer.tick(refresh, [context.selected, drawn], outputs, **context.QUIET)
-    gr.on(
-        [tab.select, context.selected.change],
-        lambda run_id: refresh(run_id, None),
-        context.selected,
-        outputs,
-        trigger_mode="always_last",
-        **context.QUIET,
-    )
-    stop.click(acting(Run.stop), context.selected, outputs, **context.QUIET)
-    resume.click(acting(Run.resume), context.selected, outputs, **context.QUIET)
+    cue.give_every(REFRESH_SECONDS)
+    cue.draws(refresh, [context.selected, drawn], outputs)
+    stop.click(acting(Run.stop), context.selected, cue.signal, **context.QUIET)
+    resume.click(acting(Run.resume), context.selected, cue.signal, **context.QUIET)
     mend.click(clone_mended, context.selected, [context.cloning, context.tabs], **context.QUIET)

@@ -12,13 +12,14 @@ from engine.errors import InputError, LabError
 from engine.inference.messages import PlayersRequest, PlayRequest, Scripted
 from ui.context import Context
 from ui.markup import note
-from ui.match import Match, Player, in_turns, side_by_side
+from ui.match import Match, Player, Table, in_turns, side_by_side
 from ui.move_form import MoveForm
 from ui.picker import Picker
 from ui.play_view import Side
 from ui.visitors.inference import takes_typed_moves
 
 PERSON = "you"
+SETTING_UP = note("Setting up the episode…")
 
 
 def build(context: Context, tab: gr.Tab) -> None:
@@ -49,9 +50,9 @@ def build(context: Context, tab: gr.Tab) -> None:
         for side, preferred in (("Left", ("base",)), ("Right", ("trained", "start", "heuristic"))):
             with gr.Column():
                 pickers.append(Picker(context, tab, f"{side} player", preferred, other_players))
-                panes.append(gr.HTML(elem_id=f"play-{side.lower()}"))
+                panes.append(gr.HTML(SETTING_UP, elem_id=f"play-{side.lower()}"))
                 forms.append(MoveForm(side.lower(), context.QUIET))
-    state, boxes = gr.State(Match()), [form.reply for form in forms]
+    state, boxes = gr.State(Table()), [form.reply for form in forms]
 
     def player_of(values: dict[Any, Any], side: int, scripted: list[str], steps: int | None) -> tuple[str, Player]:
         name, typed = values[pickers[side].which], values[boxes[side]]
@@ -65,53 +66,56 @@ def build(context: Context, tab: gr.Tab) -> None:
         return choice.label, choice
 
     def advance(steps: int | None, again: bool, values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
-        match, config = values[state], context.config_of(values[context.selected])
+        table, config = values[state], context.config_of(values[context.selected])
         names = [(values[picker.run], values[picker.which]) for picker in pickers]
-        if not all(which for _, which in names):
-            yield {problem: ""}  # the pickers are still being filled, which will bring us back here
-            return
-        scripted, hint = scripted_and_hint(values[context.selected])
         game = ENVIRONMENTS[config.env.name].versus
         is_duel = bool(game) and values[versus]
-        yield {versus: gr.update(visible=bool(game))}
+        terms = (values[context.selected], values[episode], names, is_duel)
+        is_new = again or terms != table.match.terms
+        was_revealed, table.revealed = table.revealed, values[reveal]
+        if not all(which for _, which in names) or (steps == 0 and not is_new):
+            # The pickers are still being filled, or the game is the same: any play goes on, and typed text stays.
+            yield gr.skip() if was_revealed == table.revealed else show(table)
+            return
+        match = Match(terms, [Side("", config.weights) for _ in names]) if is_new else table.match.continued()
+        table.match = match
+        yield {versus: gr.update(visible=bool(game)), problem: note("Loading…" if steps == 0 else "Playing…", "busy")}
         try:
             if values[episode] is None or values[episode] < 0:
                 raise InputError("Episode: give a whole number from 0 up.")
-            terms = (values[context.selected], values[episode], names, is_duel)
-            if again or terms != match.terms:
-                match.terms, match.sides, match.shared = terms, [Side("", config.weights) for _ in names], []
+            scripted, hint = scripted_and_hint(values[context.selected])
             waits = [is_duel and side != len(match.shared) % 2 for side in range(len(names))]
             players = [player_of(values, side, scripted, 0 if waiting else steps) for side, waiting in enumerate(waits)]
-            sides = match.sides
-            for side, (label, _) in zip(sides, players, strict=True):
+            for side, (label, _) in zip(match.sides, players, strict=True):
                 side.label = label
             played = config.model_copy(update={"env": config.env.model_copy(update=game)}) if is_duel else config
             request = PlayRequest(played, values[episode], (), None, steps, values[greedy])
-            for _ in (in_turns if is_duel else side_by_side)(
-                context.inference, match, request, [each for _, each in players]
-            ):
-                yield show(sides, values[reveal]) | {problem: "" if steps == 0 else note("Playing…", "busy")}
-            updates = {problem: ""}
-            for form, side, (_, which) in zip(forms, sides, names, strict=True):
-                updates |= form.offering(side.scene.moves if side.scene else (), hint, which == PERSON)
-            yield updates
+            play = in_turns if is_duel else side_by_side
+            for _ in play(context.inference, match, request, [each for _, each in players]):
+                if table.match is not match:
+                    return
+                if steps != 0:
+                    yield show(table)
+            ending = {problem: ""}
+            for form, side, (_, which) in zip(forms, match.sides, names, strict=True):
+                ending |= form.offering(side.scene.moves if side.scene else (), hint, which == PERSON)
         except LabError as error:
-            yield {problem: note(str(error), "bad")}
+            ending = {problem: note(str(error), "bad")}
+            if not all(side.scene for side in match.sides):
+                match.terms = ()  # so that the next look tries again
+        if table.match is match:
+            yield show(table) | ending
 
-    def show(sides: list[Side], revealed: bool) -> dict[Any, Any]:
-        return {pane: side.view(revealed) for pane, side in zip(panes, sides, strict=False)}
+    def show(table: Table) -> Any:
+        views = {pane: side.view(table.revealed) for pane, side in zip(panes, table.match.sides, strict=False)}
+        return views or gr.skip()
 
     choosers = [control for picker in pickers for control in (picker.run, picker.which)]
-    wiring = {
-        "inputs": {context.selected, episode, greedy, versus, reveal, state, *boxes, *choosers},
-        "outputs": [problem, versus, *(output for form in forms for output in form.outputs), *panes],
-        **context.QUIET,
-    }
+    inputs = {context.selected, episode, greedy, versus, reveal, state, *boxes, *choosers}
+    outputs = [problem, versus, *(output for form in forms for output in form.outputs), *panes]
     moves = [step.click, *(event for form in forms for event in (form.reply.submit, form.play.click))]
-    playing = [
-        gr.on(moves, partial(advance, 1, False), **wiring),
-        finish.click(partial(advance, None, False), **wiring),
-    ]
-    restart.click(partial(advance, 0, True), cancels=playing, **wiring)
-    changes = [tab.select, episode.change, versus.input, reveal.change, *(control.change for control in choosers)]
-    gr.on(changes, partial(advance, 0, False), trigger_mode="always_last", cancels=playing, **wiring)
+    gr.on(moves, partial(advance, 1, False), inputs, outputs, **context.QUIET)
+    finish.click(partial(advance, None, False), inputs, outputs, **context.QUIET)
+    restart.click(partial(advance, 0, True), inputs, outputs, **context.QUIET)
+    changes = [episode.change, versus.input, reveal.change, *(control.change for control in choosers)]
+    context.cues[tab.label].draws(partial(advance, 0, False), inputs, outputs, also_on=changes)

@@ -25,5 +25,4 @@ def build(context: Context, tab: gr.Tab) -> None:
         card = tag("div", tag("p", tag("span", state, css=f"state {state}"), tag("strong", headline)), css="card")
         return card, evaluation_view(evaluation) if evaluation else "", charts_value(charts_of(run), run.id)
 
-    triggers = [tab.select, context.selected.change]
-    gr.on(triggers, show, context.selected, [summary, verdict, charts], trigger_mode="always_last", **context.QUIET)
+    context.cues[tab.label].draws(show, context.selected, [summary, verdict, charts])

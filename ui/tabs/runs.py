@@ -1,5 +1,6 @@
 """Runs: the queue and the history. Rename, clone or delete one, and overlay several."""
 
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -52,78 +53,76 @@ def build(context: Context, tab: gr.Tab) -> None:
     )
     differences = gr.HTML(elem_id="differences")
     charts = charts_component("overlay")
-    timer = gr.Timer(REFRESH_SECONDS)
-    calm = {problem: "", asking: gr.update(visible=False), doomed: None}
+    drawn = gr.State({})  # what this browser was last told
+    cue, calm = context.cues[tab.label], {problem: "", asking: gr.update(visible=False), doomed: None}
 
-    def refresh(run_id: str | None, ids: list[str]) -> dict[Any, Any]:
-        runs = [run for each in ids or [] if (run := context.find(each))]
-        labelled = _by_short_label(runs)
-        return {
-            listing: _listing(context.store.runs(), run_id),
-            differences: _differences(labelled),
-            charts: charts_value(overlaid_charts(labelled), ", ".join(run.id for run in runs), name_curves=True),
-        }
-
-    def open_on(run_id: str | None, ids: list[str]) -> dict[Any, Any]:
+    def draw(run_id: str | None, ids: list[str] | None, earlier: dict[str, Any]) -> dict[Any, Any]:
         run, choices = context.find(run_id), run_choices(context.store)
-        ids = [each for each in ids or [] if context.find(each)] or [each for _, each in choices[:2]]
-        chosen = {name: run.status().name if run else "", overlay: gr.update(choices=choices, value=ids)}
-        chosen[published] = gr.update(value=bool(run and is_published(run)), interactive=run is not None)
-        return refresh(run_id, ids) | chosen | calm
+        kept = [each for each in ids or [] if context.find(each)]
+        if not kept and choices != earlier.get("choices"):
+            kept = [each for _, each in choices[:2]]
+        labelled = _by_short_label([found for each in kept if (found := context.find(each))])
+        now = {
+            "name": (run_id, run.status().name if run else ""),
+            "published": (run_id, bool(run and is_published(run))),
+            "choices": choices,
+            "curves": [(label, each.id, each.status().progress) for label, each in labelled.items()],
+        }
+        news = {key for key, value in now.items() if value != earlier.get(key)}
+        updates = {listing: _listing(context.store.runs(), run_id), drawn: now}
+        if "name" in news:
+            updates[name] = run.status().name if run else ""
+        if "published" in news:
+            updates[published] = gr.update(value=bool(run and is_published(run)), interactive=run is not None)
+        if "choices" in news:
+            updates[overlay] = gr.update(choices=choices, **{} if kept == ids else {"value": kept})
+        if "curves" in news:
+            updates[differences] = _differences(labelled)
+            updates[charts] = charts_value(overlaid_charts(labelled), ", ".join(kept), name_curves=True)
+        return updates
 
-    def publish(run_id: str | None, wanted: bool, ids: list[str]) -> dict[Any, Any]:
+    def publish(run_id: str | None, wanted: bool) -> dict[Any, Any]:
         if run := context.find(run_id):
             set_published(run, wanted)
-        return open_on(run_id, ids)
+        return cue.given()
 
-    def rename_run(run_id: str, text: str, ids: list[str]) -> dict[Any, Any]:
+    def rename_run(run_id: str | None, text: str) -> dict[Any, Any]:
         try:
             context.store.get(run_id or "").rename(text)
         except LabError as error:
-            return {problem: note(str(error), "bad")}
-        return open_on(run_id, ids) | {context.selected: gr.update(choices=run_choices(context.store), value=run_id)}
+            gr.Warning(escape(str(error)))
+        return cue.given() | {context.selected: gr.update(choices=run_choices(context.store))}
 
     def ask(run_id: str | None) -> dict[Any, Any]:
+        """Only an answer takes the question away."""
         if (run := context.find(run_id)) is None:
             return calm
         question = note(f"Delete {run.label()}, with its adapters and logs? This cannot be undone.", "bad")
         return {problem: question, asking: gr.update(visible=True), doomed: run.id}
 
-    def delete_run(run_id: str | None, ids: list[str]) -> dict[Any, Any]:
+    def delete_run(run_id: str | None, selected: str | None) -> dict[Any, Any]:
         try:
             context.store.delete(context.store.get(run_id or ""))
         except LabError as error:
             return calm | {problem: note(str(error), "bad")}
         choices = run_choices(context.store)
-        newest = choices[0][1] if choices else None
-        return open_on(newest, ids) | {context.selected: gr.update(choices=choices, value=newest)}
+        newest = {"value": choices[0][1] if choices else None} if selected == run_id else {}
+        return calm | cue.given() | {context.selected: gr.update(choices=choices, **newest)}
 
     def choose(event: gr.EventData) -> Any:
         return gr.update(choices=run_choices(context.store), value=event.id)
 
-    def if_open(action: Any) -> Any:
-        return lambda shown, *values: action(*values) if shown == tab.label else gr.skip()
-
-    inputs, quiet = [context.selected, overlay], context.QUIET
-    drawn = [listing, differences, charts]
-    outputs = [*drawn, name, published, overlay, *calm]
-    tab.select(open_on, inputs, outputs, **quiet)
-    context.selected.change(if_open(open_on), [context.open_tab, *inputs], outputs, trigger_mode="always_last", **quiet)
-    timer.tick(if_open(refresh), [context.open_tab, *inputs], drawn, **quiet)
-    overlay.input(refresh, inputs, drawn, trigger_mode="always_last", **quiet)
-    listing.select(choose, outputs=context.selected, **quiet)
-    gr.on(
-        [rename.click, name.submit],
-        rename_run,
-        [context.selected, name, overlay],
-        [*outputs, context.selected],
-        **quiet,
-    )
-    published.input(publish, [context.selected, published, overlay], outputs, trigger_mode="always_last", **quiet)
-    clone.click(lambda run_id: context.clone(run_id, {}), context.selected, [context.cloning, context.tabs], **quiet)
-    delete.click(ask, context.selected, list(calm), **quiet)
+    selected, quiet = context.selected, context.QUIET
+    views = [listing, name, published, overlay, differences, charts, drawn]
+    cue.give_every(REFRESH_SECONDS)
+    cue.draws(draw, [selected, overlay, drawn], views, also_on=[overlay.input])
+    listing.select(choose, outputs=selected, trigger_mode="always_last", **quiet)
+    gr.on([rename.click, name.submit], rename_run, [selected, name], [cue.signal, selected], **quiet)
+    published.input(publish, [selected, published], cue.signal, trigger_mode="always_last", **quiet)
+    clone.click(lambda run_id: context.clone(run_id, {}), selected, [context.cloning, context.tabs], **quiet)
+    delete.click(ask, selected, list(calm), **quiet)
     keep.click(lambda: dict(calm), outputs=list(calm), **quiet)
-    confirm.click(delete_run, [doomed, overlay], [*outputs, context.selected], **quiet)
+    confirm.click(delete_run, [doomed, selected], [*calm, cue.signal, selected], **quiet)
 
 
 def _listing(runs: list[Run], selected: str | None) -> Html:

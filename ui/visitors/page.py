@@ -11,7 +11,7 @@ from engine.inference.client import Inference
 from engine.runs.published import PublishedRuns
 from engine.runs.store import RunStore
 from ui.context import Context, run_choices
-from ui.layout import lay_out
+from ui.layout import Page, lay_out
 from ui.markup import Html, note, tag
 from ui.tabs import chat, play, results
 from ui.visitors.identity import has_sign_in, is_owner, signed_in_user
@@ -43,7 +43,7 @@ def serving_visitors(owners_page: gr.Blocks, store: RunStore) -> Callable[[FastA
 
 def build_visitor_page(store: RunStore, inference: Inference) -> gr.Blocks:
     published = PublishedRuns(store.home)
-    with gr.Blocks(title="GRPO Lab", analytics_enabled=False) as page:
+    with Page() as page:
         greeting = gr.HTML(elem_id="greeting")
         context = lay_out(TABS, published, VisitorInference(inference, published), for_visitors=True)
         nothing = gr.HTML(note("The owner has published no run yet."), visible=False)
