@@ -6,6 +6,7 @@ import gradio as gr
 
 from engine.inference.client import Inference
 from engine.runs.store import RunStore
+from ui.api import add_endpoints
 from ui.context import run_choices
 from ui.layout import Page, lay_out
 from ui.tabs import chat, evaluate, monitor, play, publish, runs, train
@@ -38,5 +39,6 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
             return listing, gr.update(selected="Monitor") if queue else gr.skip()
 
         page.load(open_page, outputs=[context.selected, context.tabs], **context.QUIET)
+        add_endpoints(store, inference)
     page.inference = inference  # on a Space, the visitors' page shares it
     return page
