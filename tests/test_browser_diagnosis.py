@@ -7,7 +7,6 @@ from playwright.sync_api import expect
 
 from engine.sweeps import differing_settings
 from tests.browser import download, field, fill_in, go_to, open_page, pick, pick_several, press, serving, unfold
-from tests.test_runs import wait_until
 from tests.tiny import dataset_config, train_here, write_questions
 
 NAME = "<b>mine</b>"
@@ -81,7 +80,7 @@ def test_mend_a_run_by_cloning_it_then_rename_and_delete(browser, model, store, 
         press(page, "Clone this run with those settings")
         expect(page.locator("#refusal")).to_contain_text(f"settings of {run.id}")
         press(page, "Start training")
-        wait_until(lambda: len(store.runs()) == 2)
+        expect(page.locator("#status")).to_be_visible()
         (clone,) = set(store.runs()) - {run}
         assert differing_settings([run.config, clone.config]) == {
             "sampling.num_generations": [4, 8],
@@ -89,8 +88,7 @@ def test_mend_a_run_by_cloning_it_then_rename_and_delete(browser, model, store, 
             "train.max_resamples": [0, 8],
         }
 
-        expect(page.locator("#run input")).to_have_value(clone.id)
-        expect(page.locator("#status")).to_be_visible()
+        expect(page.locator("#status")).to_contain_text(re.compile("running|finished"))
         go_to(page, "Runs")
         page.locator("#runs-table tr", has_text=run.id).click()
         expect(page.locator("#runs-table .chosen")).to_have_text(run.id)
@@ -101,6 +99,12 @@ def test_mend_a_run_by_cloning_it_then_rename_and_delete(browser, model, store, 
         page.locator("#run input").blur()
         press(page, "Delete…")
         expect(page.locator("#runs-problem")).to_contain_text(f"Delete {NAME} · {run.id}")
+        page.locator("#runs-table tr", has_text=clone.id).click()  # the question outlasts a redraw, and keeps its run
+        expect(page.locator("#runs-table .chosen")).to_have_text(clone.id)
         press(page, "Delete it for good")
         expect(page.locator("#runs-table tbody tr")).to_have_count(1)
         assert store.runs() == [clone]
+
+        expect(page.locator("#runs-table .state")).to_have_text("finished")
+        (clone.folder / "config.toml").write_text("damaged")
+        expect(page.locator("#runs-table")).to_contain_text("Mend it or delete the run")

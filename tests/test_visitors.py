@@ -68,7 +68,8 @@ def status_for(space, headers):
 
 
 def contents(store):
-    return {file: file.read_bytes() for file in store.folder.rglob("*") if file.is_file() and file.suffix != ".lock"}
+    files = store.folder.glob("*/**/*")  # inside the runs: a Space keeps its own notes beside them, in its own time
+    return {file: file.read_bytes() for file in files if file.is_file() and file.suffix != ".lock"}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from engine.hub.exporter import export_to_zip
 from gradio.data_classes import FileData
 from gradio.utils import get_upload_folder
 from pydantic import ValidationError, validate_call
@@ -19,6 +18,7 @@ from engine.diagnosis.findings import findings_of
 from engine.errors import InputError, LabError
 from engine.evaluation.comparison import Comparison, with_changes
 from engine.evaluation.stored import read_evaluation, reusable_evaluation
+from engine.hub.exporter import export_to_zip
 from engine.hub.push import push_run
 from engine.inference.client import Inference
 from engine.inference.messages import ChatRequest, EvaluateRequest

@@ -15,6 +15,20 @@ from engine.runs.curves import Chart
 PLOTLY_JS = Path(plotly.__file__).parent / "package_data" / "plotly.min.js"
 INK = "#8b8f98"  # legible on light and dark
 GRID = "rgba(139, 143, 152, 0.2)"
+HELP = {
+    "reward": "What GRPO raises. Dots are steps; the line is their average.",
+    "validation": "On problems that training never sees.",
+    "weighted": "The parts that add up to the total.",
+    "share": "Which layer decides the better replies within a group.",
+    "raw": "Each layer on its own scale.",
+    "entropy": "How varied the replies are. Near 0, they are all alike.",
+    "kl": "How far the model has moved.",
+    "frac_reward_zero_std": "A prompt whose replies all tie teaches nothing.",
+    "groups/resampled": "Drawn in place of groups with no signal.",
+    "completions/clipped_ratio": "Replies cut off at the length limit.",
+    "grad_norm": "The size of each update, before clipping.",
+    "warm_start": "Imitating demonstrations, before GRPO.",
+}
 
 
 def figure(chart: Chart, source: str, name_curves: bool) -> go.Figure:
@@ -82,7 +96,8 @@ def _mark(step: float, label: str) -> dict[str, Any]:
 
 def charts_value(charts: list[Chart], source: str, name_curves: bool = False) -> str:
     drawn = [
-        {"key": each.key, "title": each.title, **json.loads(figure(each, source, name_curves).to_json())}
+        {"key": each.key, "title": each.title, "help": HELP.get(each.key, "")}
+        | json.loads(figure(each, source, name_curves).to_json())
         for each in charts
     ]
     return json.dumps(drawn)

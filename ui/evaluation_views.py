@@ -8,6 +8,7 @@ from ui.markup import Html, join, layer_labels, note, policy_label, prompt_box, 
 
 CHANGES_SHOWN = 5
 SAMPLES_SHOWN = 4
+TERMS = "Base is the model as it came, and start is where GRPO began, after any warm start."
 
 
 def summary_view(evaluation: Evaluation, *details: str) -> Html:
@@ -18,7 +19,7 @@ def summary_view(evaluation: Evaluation, *details: str) -> Html:
         note(evaluation.verdict(), "good" if evaluation.improved else "bad" if evaluation.gain.high < 0 else "plain"),
         table(["Where the difference came from", "Difference"], credits),
         *details,
-        tag("p", evaluation.method(), css="muted"),
+        tag("p", evaluation.method(), " ", TERMS, css="muted"),
         css="card",
     )
 

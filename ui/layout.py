@@ -6,12 +6,16 @@ from typing import Any
 import gradio as gr
 
 from engine.inference.client import Inference
+from engine.runs.run import Run
 from engine.runs.store import RunStore
 from ui.context import Context, run_choices
 from ui.cue import Cue
+from ui.markup import Html, join, tag
 from ui.visitors.identity import has_sign_in
+from ui.wording import phase_and_count
 
-HEADING = "<h1>GRPO Lab</h1><p>RL-tune a small model, and learn whether it really improved.</p>"
+TAGLINE = "RL-tune a small model, and learn whether it really improved."
+REFRESH_SECONDS = 5
 
 
 class Page(gr.Blocks):
@@ -28,7 +32,7 @@ def lay_out(
     modules: dict[str, ModuleType], store: RunStore, inference: Inference, for_visitors: bool = False
 ) -> Context:
     with gr.Row(elem_id="header"):
-        gr.HTML(HEADING, scale=1, min_width=320)
+        heading = gr.HTML(_heading([]), scale=1, min_width=320)
         selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
         if has_sign_in() and not for_visitors:
             gr.Button("Sign out", link="/logout", size="sm", scale=0, min_width=90)
@@ -46,4 +50,16 @@ def lay_out(
                 module.build(context, tab)
     # Runs also come from the command line and other browsers.
     selected.focus(lambda: gr.update(choices=run_choices(store)), outputs=selected, **context.QUIET)
+    if not for_visitors:
+        # Any call also makes Gradio's client read an answer that came just as its last stream closed.
+        gr.Timer(REFRESH_SECONDS).tick(lambda: _heading(store.queue()), outputs=heading, **context.QUIET)
     return context
+
+
+def _heading(queue: list[Run]) -> Html:
+    """Every tab shows that the machine is busy, and with what."""
+    line = TAGLINE
+    if queue:
+        waiting = f" · {len(queue) - 1} more queued" if len(queue) > 1 else ""
+        line = f"In progress · {phase_and_count(queue[0].status().progress)}{waiting}"
+    return join(tag("h1", "GRPO Lab"), tag("p", line))

@@ -16,6 +16,10 @@ from ui.markup import Html, join, note, tag
 from ui.run_views import group_view
 
 GROUPS_A_PAGE = 4
+EXPLANATION = (
+    "A group is one prompt and the replies sampled for it. A reply’s advantage (Adv.) is how far it beat its group: "
+    "GRPO makes those above 0 likelier."
+)
 
 
 class RolloutBrowser:
@@ -24,7 +28,7 @@ class RolloutBrowser:
         self.context = context
         box = partial(gr.Textbox, "", max_lines=1, min_width=90)
         with gr.Column(visible=False) as self.panel:
-            gr.HTML(tag("h3", "Rollouts"))
+            gr.HTML(join(tag("h3", "Rollouts"), tag("p", EXPLANATION, css="muted")))
             with gr.Row():
                 self.step = box(label="Step", placeholder="newest")
                 self.score = gr.Dropdown(

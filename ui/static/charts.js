@@ -13,7 +13,7 @@ function newCard(key) {
   card.dataset.key = key;
   const save = Object.assign(document.createElement("button"), { textContent: "PNG", title: "Download this chart" });
   save.onclick = () => download(card);
-  card.append(document.createElement("figcaption"), save, document.createElement("div"));
+  card.append(document.createElement("figcaption"), document.createElement("small"), save, document.createElement("div"));
   resizer.observe(card.lastChild);
   cards.set(key, card);
   return card;
@@ -44,8 +44,9 @@ function draw() {
   }
   const wanted = charts.map(({ key }) => cards.get(key) ?? newCard(key));
   if (wanted.some((card, place) => grid.children[place] !== card)) grid.append(...wanted);
-  charts.forEach(({ title, data, layout }, place) => {
+  charts.forEach(({ title, help, data, layout }, place) => {
     wanted[place].firstChild.textContent = title;
+    wanted[place].querySelector("small").textContent = help;
     Plotly.react(wanted[place].lastChild, data, layout, { displayModeBar: false });
   });
 }

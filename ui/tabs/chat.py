@@ -81,7 +81,7 @@ def _picture_upload() -> gr.Image:
         image_mode=None,
         sources=["upload"],
         height=110,
-        placeholder="For a model that can see",
+        placeholder="Add one, for a vision model",
         buttons=[],
         elem_id="picture",
     )
@@ -163,13 +163,15 @@ def build(context: Context, tab: gr.Tab) -> None:
         talks = [Conversation(), Conversation()]
         return show(talks) | {state: talks, problem: ""}
 
-    def offer_prompt(run_id: str | None) -> dict[Any, Any]:
+    def offer_prompt(run_id: str | None) -> Iterator[dict[Any, Any]]:
         """In a new conversation, as the model met such prompts in training."""
+        yield {problem: note("Loading the task…", "busy")}
         request = SamplePromptRequest(context.config_of(run_id), secrets.randbelow(1000))
         try:
             prompt = next(context.inference.stream(request))
         except LabError as error:
-            return {problem: note(str(error), "bad")}
+            yield {problem: note(str(error), "bad")}
+            return
         instructions = [each for each in messages_of(prompt) if each["role"] == "system"]
         text, images = (
             prompt_text([each for each in messages_of(prompt) if each not in instructions]),
@@ -178,7 +180,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         for number, image in enumerate(images):
             text = re.sub(rf"\n?{re.escape(str(image))}\n?", "" if number else MARKER, text)
         shown = {picture: images[0].pixels() if images else None, raw: isinstance(prompt, str)}
-        return start_over() | shown | {system: prompt_text(instructions), message: text}
+        yield start_over() | shown | {system: prompt_text(instructions), message: text}
 
     inputs = {message, picture, raw, state, system, temperature, top_p, length, seed}
     inputs |= {control for picker in pickers for control in (picker.run, picker.which)}

@@ -24,9 +24,10 @@ REFRESH_SECONDS = 2
 
 def build(context: Context, tab: gr.Tab) -> None:
     with gr.Row():
-        status_card = gr.HTML(scale=6, elem_id="status")
+        status_card = gr.HTML(note("Loading…"), scale=6, min_width=300, elem_id="status")
         stop = gr.Button("Stop", variant="stop", visible=False, scale=0, min_width=110)
         resume = gr.Button("Resume", variant="primary", visible=False, scale=0, min_width=110)
+        edit = gr.Button("Clone and edit", visible=False, scale=0, min_width=150)
     findings = gr.HTML(elem_id="findings")
     mend = gr.Button("Clone this run with those settings", visible=False)
     verdict = gr.HTML(elem_id="verdict")
@@ -34,20 +35,30 @@ def build(context: Context, tab: gr.Tab) -> None:
     drawn = gr.State()  # what this browser already shows
     rollouts = RolloutBrowser(context, drawn)
     cue = context.cues[tab.label]
-    outputs = [status_card, stop, resume, findings, mend, verdict, charts, rollouts.panel, drawn]
+    outputs = [status_card, stop, resume, edit, findings, mend, verdict, charts, rollouts.panel, drawn]
 
     def refresh(run_id: str | None, already_drawn: Any) -> dict[Any, Any]:
         run = context.find(run_id)
         if run is None:
-            empty = note("No run yet. Start one in Train, and its curves appear here.")
-            hidden = {each: gr.update(visible=False) for each in (stop, resume, mend, rollouts.panel)}
-            return hidden | {status_card: empty, findings: "", verdict: "", charts: "[]", drawn: None}
+            missing = f"There is no run {run_id}. Choose one at the top."
+            return only(note(missing if run_id else "No run yet. Start one in Train, and its curves appear here."))
+        try:
+            return draw(run, already_drawn)
+        except LabError as error:
+            return only(note(str(error), "bad"))
+
+    def only(message: str) -> dict[Any, Any]:
+        hidden = {each: gr.update(visible=False) for each in (stop, resume, edit, mend, rollouts.panel)}
+        return hidden | {status_card: message, findings: "", verdict: "", charts: "[]", drawn: None}
+
+    def draw(run: Run, already_drawn: Any) -> dict[Any, Any]:
         status, evaluation = run.status(), stored_evaluation(run)
         queue = context.store.queue() if status.state == "queued" else []
         updates = {
             status_card: status_view(run, status, queue.index(run) if run in queue else 0),
             stop: gr.update(visible=status.state in ACTIVE),
             resume: gr.update(visible=status.state in RESUMABLE),
+            edit: gr.update(visible=status.state == "failed"),
         }
         progress = (status.progress.phase, status.progress.done, read_columns(run.validation_log).rows)
         version = (run.id, status.state, *progress, evaluation is None)
@@ -81,4 +92,7 @@ def build(context: Context, tab: gr.Tab) -> None:
     cue.draws(refresh, [context.selected, drawn], outputs)
     stop.click(acting(Run.stop), context.selected, cue.signal, **context.QUIET)
     resume.click(acting(Run.resume), context.selected, cue.signal, **context.QUIET)
+    edit.click(
+        lambda run_id: context.clone(run_id, {}), context.selected, [context.cloning, context.tabs], **context.QUIET
+    )
     mend.click(clone_mended, context.selected, [context.cloning, context.tabs], **context.QUIET)

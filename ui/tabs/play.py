@@ -34,12 +34,16 @@ def build(context: Context, tab: gr.Tab) -> None:
         return [*([PERSON] if can_type else []), *scripted_and_hint(run_id)[0]]
 
     with gr.Row(equal_height=True):
-        episode = gr.Number(0, precision=0, label="Episode", info="Each number is a held-out world.", min_width=120)
+        episode = gr.Number(
+            0, precision=0, label="Episode", info="Each number is a problem kept out of training.", min_width=120
+        )
         greedy = gr.Checkbox(label="Greedy", info="Models take their likeliest token.", min_width=120)
         versus = gr.Checkbox(
             label="Play each other", info="One game, in turns; left begins.", visible=False, min_width=120
         )
-        reveal = gr.Checkbox(label="Reveal hidden state", info="What no policy but the oracle sees.", min_width=120)
+        reveal = gr.Checkbox(
+            label="Reveal hidden state", info="What only the oracle, a script that cheats, sees.", min_width=120
+        )
     with gr.Row():
         step = gr.Button("Step", variant="primary")
         finish = gr.Button("Play to the end")

@@ -83,13 +83,11 @@ class _Publish:
         context, quiet = self.context, self.context.QUIET
         chosen = {context.selected, self.checkpoint, self.merged}
         shown = [self.outcome, self.replace, *self.buttons]
-        gr.on(
-            [self.tab.select, context.selected.change, self.checkpoint.input, self.merged.input],
+        context.cues[self.tab.label].draws(
             self._describe,
             {*chosen, self.repo, self.suggested},
             [*shown, self.summary, self.checkpoint, self.merged, self.repo, self.suggested],
-            trigger_mode="always_last",
-            **quiet,
+            also_on=[self.checkpoint.input, self.merged.input],
         )
         destination = {*chosen, self.repo, self.token, self.private}
         self.push.click(self._showing(self._push), destination, [*shown, self.asked_about], **quiet)

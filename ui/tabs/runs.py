@@ -32,7 +32,7 @@ CHOOSE_ON_CLICK = """element.addEventListener("click", (event) => {
 
 def build(context: Context, tab: gr.Tab) -> None:
     listing = gr.HTML(elem_id="runs-table", js_on_load=CHOOSE_ON_CLICK)
-    with gr.Row():
+    with gr.Row(visible=False) as actions:
         name = gr.Textbox("", label="Name of the selected run", max_lines=1, scale=4)
         rename, clone, delete = (
             gr.Button(label, scale=1, min_width=130, elem_classes="beside-field")
@@ -50,6 +50,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         allow_custom_value=True,
         label="Overlay",
         info="Runs to draw together, with the settings that differ.",
+        visible=False,
     )
     differences = gr.HTML(elem_id="differences")
     charts = charts_component("overlay")
@@ -58,9 +59,9 @@ def build(context: Context, tab: gr.Tab) -> None:
 
     def draw(run_id: str | None, ids: list[str] | None, earlier: dict[str, Any]) -> dict[Any, Any]:
         run, choices = context.find(run_id), run_choices(context.store)
-        kept = [each for each in ids or [] if context.find(each)]
+        kept = [each for each in ids or [] if (found := context.find(each)) and not _damage(found)]
         if not kept and choices != earlier.get("choices"):
-            kept = [each for _, each in choices[:2]]
+            kept = [each.id for each in context.store.runs()[:2] if not _damage(each)]
         labelled = _by_short_label([found for each in kept if (found := context.find(each))])
         now = {
             "name": (run_id, run.status().name if run else ""),
@@ -75,7 +76,10 @@ def build(context: Context, tab: gr.Tab) -> None:
         if "published" in news:
             updates[published] = gr.update(value=bool(run and is_published(run)), interactive=run is not None)
         if "choices" in news:
-            updates[overlay] = gr.update(choices=choices, **{} if kept == ids else {"value": kept})
+            updates[overlay] = gr.update(
+                choices=choices, visible=bool(choices), **{} if kept == ids else {"value": kept}
+            )
+            updates[actions] = gr.update(visible=bool(choices))
         if "curves" in news:
             updates[differences] = _differences(labelled)
             updates[charts] = charts_value(overlaid_charts(labelled), ", ".join(kept), name_curves=True)
@@ -113,7 +117,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         return gr.update(choices=run_choices(context.store), value=event.id)
 
     selected, quiet = context.selected, context.QUIET
-    views = [listing, name, published, overlay, differences, charts, drawn]
+    views = [listing, actions, name, published, overlay, differences, charts, drawn]
     cue.give_every(REFRESH_SECONDS)
     cue.draws(draw, [selected, overlay, drawn], views, also_on=[overlay.input])
     listing.select(choose, outputs=selected, trigger_mode="always_last", **quiet)
@@ -137,8 +141,11 @@ def _listing(runs: list[Run], selected: str | None) -> Html:
 
 
 def _row(run: Run, is_selected: bool) -> list[str]:
-    status, evaluation = run.status(), stored_evaluation(run)
+    status = run.status()
     run_id = tag("small" if status.name else "span", run.id, css="id chosen" if is_selected else "id")
+    if damage := _damage(run):
+        return [run_id, tag("span", "damaged", css="state failed"), tag("span", damage, css="reply"), "", "", ""]
+    evaluation = stored_evaluation(run)
     return [
         join(tag("strong", status.name), run_id),
         join(tag("span", status.state, css=f"state {status.state}"), "shown to visitors" if is_published(run) else ""),
@@ -147,6 +154,14 @@ def _row(run: Run, is_selected: bool) -> list[str]:
         Path(run.config.model).name,
         str(evaluation.gain) if evaluation else "",
     ]
+
+
+def _damage(run: Run) -> str:
+    try:
+        _ = run.config
+    except LabError as error:
+        return str(error)
+    return ""
 
 
 def _by_short_label(runs: list[Run]) -> dict[str, Run]:
