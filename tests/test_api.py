@@ -31,7 +31,7 @@ def test_a_program_does_everything_from_the_check_to_the_push(rhythm_model, stor
         def call(name, *arguments, **keywords):
             return client.predict(*arguments, api_name=f"/{name}", **keywords)
 
-        described = client.view_api(return_format="dict")["named_endpoints"]
+        described = client.view_api(print_info=False, return_format="dict")["named_endpoints"]
         assert set(described) == set(re.findall(r"`(/[a-z]+)`", MANUAL))
         assert "Rhythm" in call("presets")["quickstart"]
         config = call("upload", handle_file(file))

@@ -9,6 +9,10 @@ from ui.markup import Html, join, layer_labels, note, policy_label, prompt_box, 
 CHANGES_SHOWN = 5
 SAMPLES_SHOWN = 4
 TERMS = "Base is the model as it came, and start is where GRPO began, after any warm start."
+SCRIPTS = (
+    "Constant is the best single reply, heuristic a sensible script, and oracle a script that sees hidden state. "
+    "An exploit tries to game the reward."
+)
 
 
 def summary_view(evaluation: Evaluation, *details: str) -> Html:
@@ -31,7 +35,8 @@ def evaluation_view(evaluation: Evaluation) -> Html:
         for name, other in evaluation.other_tasks.items()
     ]
     folded = figures and tag("details", tag("summary", "The environment’s own figures"), table(figures[0], figures[1:]))
-    return tag("div", summary_view(evaluation, _policies(evaluation), folded or ""), *others, css="stack")
+    scripts = tag("p", SCRIPTS, css="muted") if evaluation.policies.keys() & {"constant", "heuristic", "oracle"} else ""
+    return tag("div", summary_view(evaluation, _policies(evaluation), scripts, folded or ""), *others, css="stack")
 
 
 def _policies(evaluation: Evaluation) -> Html:

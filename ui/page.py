@@ -30,6 +30,7 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
     with Page() as page:
         if has_sign_in():
             sign_in.render()
+        add_endpoints(store, inference)  # first, as a handler of the same name would take theirs
         context = lay_out(TABS, store, inference)
 
         def open_page() -> tuple[Any, Any]:
@@ -39,6 +40,5 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
             return listing, gr.update(selected="Monitor") if queue else gr.skip()
 
         page.load(open_page, outputs=[context.selected, context.tabs], **context.QUIET)
-        add_endpoints(store, inference)
     page.inference = inference  # on a Space, the visitors' page shares it
     return page

@@ -144,7 +144,7 @@ def _row(run: Run, is_selected: bool) -> list[str]:
     status = run.status()
     run_id = tag("small" if status.name else "span", run.id, css="id chosen" if is_selected else "id")
     if damage := _damage(run):
-        return [run_id, tag("span", "damaged", css="state failed"), tag("span", damage, css="reply"), "", "", ""]
+        return [run_id, tag("span", "damaged", css="state failed"), tag("span", damage, css="reply wide"), "", "", ""]
     evaluation = stored_evaluation(run)
     return [
         join(tag("strong", status.name), run_id),
