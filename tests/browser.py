@@ -19,6 +19,7 @@ window.fetch = async (address, options) => {
   if (String(address).includes("queue/join")) await new Promise((go) => setTimeout(go, Math.random() * %s));
   return send(address, options);
 };"""
+OPEN_PAGES = []
 
 
 def free_port():
@@ -40,6 +41,9 @@ def serving(*arguments):
                 printed += line
             yield line.split()[-1], server, printed
         finally:
+            for page in OPEN_PAGES:  # one that has lost its server keeps a core busy
+                if f":{port}/" in page.url:
+                    page.close()
             server.terminate()
             server.communicate()
 
@@ -51,10 +55,12 @@ def chromium():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH: apt install chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+        OPEN_PAGES.clear()
 
 
 def open_page(browser, url, **options):
     page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
+    OPEN_PAGES.append(page)
     page.route(lambda address: not address.startswith(url), lambda route: route.abort())  # it must work offline
     page.set_default_timeout(PATIENCE_MS)
     page.add_init_script(LAG % os.environ.get("TEST_LAG_MS", 0))
