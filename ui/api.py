@@ -50,7 +50,7 @@ class Endpoints:
         parsed = load_config(config, overrides or ())
         self._inference.give_up_gpu()
         *_, report = preflight(self._store, parsed)
-        return report.model_dump(mode="json")
+        return _with_setup_listed(report.model_dump(mode="json"))
 
     def start(self, config: str, overrides: list[str] | None = None) -> str:
         """Queues a run of a preset or a TOML file, with overrides like train.max_steps=20. Returns its id."""
@@ -157,4 +157,10 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _summary(run: Run) -> Json:
-    return {"id": run.id, "model": run.config.model, "env": run.config.env.name, **run.status().model_dump()}
+    status = _with_setup_listed(run.status().model_dump())
+    return {"id": run.id, "model": run.config.model, "env": run.config.env.name, **status}
+
+
+def _with_setup_listed(record: Json) -> Json:
+    """`setup` has a key called path, so gradio_client would take it for a file, and try to download it."""
+    return record | {"setup": list(record["setup"].values())}

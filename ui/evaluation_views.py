@@ -16,7 +16,7 @@ SCRIPTS = (
 
 
 def summary_view(evaluation: Evaluation, *details: str) -> Html:
-    credits = [[name, str(gain)] for name, gain in evaluation.credits().items()]
+    credits = [[tag("span", name, css="phrase"), str(gain)] for name, gain in evaluation.credits().items()]
     return tag(
         "div",
         tag("h3", "Did it improve?"),

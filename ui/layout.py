@@ -32,7 +32,7 @@ def lay_out(
     modules: dict[str, ModuleType], store: RunStore, inference: Inference, for_visitors: bool = False
 ) -> Context:
     with gr.Row(elem_id="header"):
-        heading = gr.HTML(_heading([]), scale=1, min_width=320)
+        heading = gr.HTML(_heading([]), scale=1)
         selected = gr.Dropdown([], label="Run", allow_custom_value=True, interactive=True, scale=1, elem_id="run")
         if has_sign_in() and not for_visitors:
             gr.Button("Sign out", link="/logout", size="sm", scale=0, min_width=90)

@@ -27,6 +27,8 @@ def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
         headline = f"Waiting for {runs_ahead} earlier run{'s' * (runs_ahead > 1)}" if runs_ahead else "About to start"
     elif running and run.stop_requested:
         headline += " · stopping after this step"
+    elif status.state == "failed":
+        headline = f"In this phase: {headline}"
     elif status.state == "finished":
         took = f" in {duration(status.seconds_spent)}" if status.seconds_spent else ""
         headline = f"{run.steps_done():,} GRPO steps{took}. Look closer in Evaluate, Chat and Play."

@@ -75,13 +75,12 @@ class Conversation:
 
 def _picture_upload() -> gr.Image:
     return gr.Image(
-        label="Picture",
+        label="Picture (vision models)",
         type="pil",
         format="png",
         image_mode=None,
         sources=["upload"],
         height=110,
-        placeholder="Add one, for a vision model",
         buttons=[],
         elem_id="picture",
     )
@@ -108,7 +107,7 @@ def build(context: Context, tab: gr.Tab) -> None:
     problem = gr.HTML(elem_id="chat-problem")
     with gr.Row(equal_height=True):
         hint = "Enter sends; Shift+Enter starts a new line."
-        message = gr.Textbox("", label="Message", placeholder=hint, lines=1, max_lines=8, scale=5)
+        message = gr.Textbox("", label="Message", placeholder=hint, lines=1, max_lines=8, scale=5, min_width=280)
         picture = _environments_picture() if context.for_visitors else _picture_upload()
     with gr.Row():
         send = gr.Button("Send to both", variant="primary", scale=2)

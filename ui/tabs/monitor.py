@@ -24,7 +24,7 @@ REFRESH_SECONDS = 2
 
 def build(context: Context, tab: gr.Tab) -> None:
     with gr.Row():
-        status_card = gr.HTML(note("Loading…"), scale=6, min_width=300, elem_id="status")
+        status_card = gr.HTML(note("Loading…"), scale=6, elem_id="status")
         stop = gr.Button("Stop", variant="stop", visible=False, scale=0, min_width=110)
         resume = gr.Button("Resume", variant="primary", visible=False, scale=0, min_width=110)
         edit = gr.Button("Clone and edit", visible=False, scale=0, min_width=150)
