@@ -27,7 +27,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         status_card = gr.HTML(note("Loading…"), scale=6, elem_id="status")
         stop = gr.Button("Stop", variant="stop", visible=False, scale=0, min_width=110)
         resume = gr.Button("Resume", variant="primary", visible=False, scale=0, min_width=110)
-        edit = gr.Button("Clone and edit", visible=False, scale=0, min_width=150)
+        edit = gr.Button("Clone and edit", visible=False, scale=0, min_width=170)
     findings = gr.HTML(elem_id="findings")
     mend = gr.Button("Clone this run with those settings", visible=False)
     verdict = gr.HTML(elem_id="verdict")
