@@ -56,9 +56,8 @@ def test_a_program_does_everything_from_the_check_to_the_push(rhythm_model, stor
 
         assert [(each["id"], each["state"]) for each in call("runs")] == [(run, "finished")]
         assert call("metrics", run, after_step=18) == store.get(run).metrics()[18:] != []
-        assert list(call("evaluate", run, against=["random"], overrides=["eval.episodes=3"])["trained_vs"]) == [
-            "random"
-        ]
+        compared = call("evaluate", run, against=["random"], overrides=["eval.episodes=3"])
+        assert (compared["reference"], compared["settings"]["episodes"]) == ("random", 3)
         reply = call("chat", run, "Hi", checkpoint="base", seed=1)
         assert "no adapter" in reply["model"]
         assert reply == call("chat", run, [{"role": "user", "content": "Hi"}], checkpoint="base", seed=1)
