@@ -82,7 +82,11 @@ def test_blacks_best_move_is_the_best_for_black(env):
     best = [scores(env, prompt, f"M: a8a1 E: 999.99 B: {move}")["best_move"] for move in ("a8a1", "g8h8", "a8b7")]
     assert best[0] == 1 > best[1] > 0 > best[2] == -1
     layers = scores(env, prompt, "M: a8a1 a8a1 a8b7 h7h1 E: -50 -50 0 0 B: a8a1")
-    assert (layers["candidates"], layers["evals"]) == pytest.approx((-0.2, -0.1))
+    assert (layers["candidates"], layers["evals"]) == pytest.approx((1 / 5 - 2 / 3, -0.1))
+    for illegal in ("a8b7", "a8b7 a8b7 a8b7", "a8b7 h7h1"):
+        reply = f"M: {illegal} E: {' '.join('0' for _ in illegal.split())} B: a8a1"
+        layers = scores(env, prompt, reply)
+        assert (layers["format_valid"], layers["candidates"]) == (1, -1)
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class RookWorld(Environment):
         return {
             "format_valid": Layer(0.1, "1 for a well-formed record."),
             "best_move": Layer(0.5, "Policy: 1 down to 0.2 for Stockfish’s five; 0.1 if legal; −1 if not."),
-            "candidates": Layer(0.3, "Policy: the overlap with Stockfish’s five, less illegal moves."),
+            "candidates": Layer(0.3, "Policy: the overlap with Stockfish’s five, less the share that is illegal."),
             "evals": Layer(0.2, "Policy: how close the evaluations are; negative for a wrong sign."),
             "next_state": Layer(0.7, "Simulator: 1 for exactly the next FEN."),
             "outcome": Layer(0.3, "Simulator: the share of the reward and two flags that are right."),

@@ -39,7 +39,8 @@ def score_analysis(board: chess.Board, given: Analysis | None, truth: Analysis) 
     return {
         "format_valid": 1.0,
         "best_move": best,
-        "candidates": max(-1.0, (len(found) - sum(move not in legal for move in stated)) / len(true_evals)),
+        # A share, not a count: a model that cannot find legal moves would gain by naming only one.
+        "candidates": len(found) / len(true_evals) - sum(move not in legal for move in stated) / len(stated),
         "evals": sum(_closeness(stated[move], true_evals[move]) for move in found) / len(true_evals),
     }
 
