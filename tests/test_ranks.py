@@ -70,8 +70,10 @@ def test_two_processes_train_as_one_does_through_a_stop_and_a_resume(rhythm_mode
     together.resume()
     work(Reporter(together))
     assert_same_training(together, alone)
-    assert together.status().setup["processes"] == "DDP, 2 processes" and alone.status().setup["batches"][0] == "2"
-    assert together.status().setup["batches"] == "1 × 1 groups"
+    assert (
+        together.status().setup["processes"] == "DDP, 2 processes" and alone.status().setup["batches"][:6] == "1 of 2"
+    )
+    assert together.status().setup["batches"] == "1 of 1 prompts at a time"
     assert len(together.rollouts_log.read_text().splitlines()) == len(together.validation_log.read_text().splitlines())
     assert len(listening) > 2 and set(listening) == {"127.0.0.1"}
     assert not followers() and not list(together.folder.glob(".meeting*")) and "RANK" not in os.environ

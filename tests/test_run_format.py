@@ -72,5 +72,6 @@ def test_a_slip_in_a_runs_config_names_the_file_and_the_run_can_be_deleted(slip,
     with (frozen.folder / "config.toml").open("a") as settings:
         settings.write(slip)
     assert str(frozen.folder / "config.toml") in cli("eval", frozen.id, code=2)
+    assert "config.toml is damaged" in cli("runs") and frozen.id in cli("runs", "--json")
     cli("delete", frozen.id)
     assert not frozen.folder.exists()

@@ -182,8 +182,8 @@ def test_micro_batches_and_checkpointing_leave_the_update_the_same(two_epochs, s
     monkeypatch.setattr(memory_plan, "MEMORY_SHARE", 0)
     tight = train_here(store, config)
     assert [run.status().setup["batches"] for run in (roomy, tight)] == [
-        "1 × 2 groups",
-        "2 × 1 groups, gradient checkpointing",
+        "2 of 2 prompts at a time",
+        "1 of 2 prompts at a time, gradient checkpointing",
     ]
     for stage in ("warm_start", "grpo"):
         for key in ("loss", "grad_norm"):

@@ -24,7 +24,6 @@ from engine.inference.client import Inference
 from engine.inference.messages import ChatRequest, EvaluateRequest
 from engine.models.decoding import Decoding
 from engine.runs.choices import checkpoint_names, choose
-from engine.runs.run import Run
 from engine.runs.store import RunStore
 from engine.seeds import derive_seed
 
@@ -58,13 +57,13 @@ class Endpoints:
 
     def runs(self) -> list[Json]:
         """Every run's id, model, task and state, newest first."""
-        return [_summary(run) for run in self._store.runs()]
+        return [_with_setup_listed(run.summary()) for run in self._store.runs()]
 
     def status(self, run: str) -> Json:
         """A run's state, progress, failure, checkpoints and findings."""
         found = self._store.get(run)
         findings = [finding.model_dump(mode="json") for finding in findings_of(found)]
-        return _summary(found) | {"checkpoints": checkpoint_names(found), "findings": findings}
+        return _with_setup_listed(found.summary()) | {"checkpoints": checkpoint_names(found), "findings": findings}
 
     def metrics(self, run: str, after_step: int = 0) -> list[Json]:
         """The lines of a run's metrics.jsonl that follow a step."""
@@ -154,11 +153,6 @@ def _explaining(method: Callable[..., Any]) -> Callable[..., Any]:
             raise gr.Error(str(error), print_exception=False) from None
 
     return endpoint
-
-
-def _summary(run: Run) -> Json:
-    status = _with_setup_listed(run.status().model_dump())
-    return {"id": run.id, "model": run.config.model, "env": run.config.env.name, **status}
 
 
 def _with_setup_listed(record: Json) -> Json:

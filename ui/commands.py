@@ -122,21 +122,21 @@ def stop(run_id: str) -> None:
 
 
 def list_runs(as_json: bool) -> None:
-    listing = [(run, run.status()) for run in RunStore().runs()]
+    runs = RunStore().runs()
     if as_json:
-        entries = [
-            {"id": run.id, "model": run.config.model, "env": run.config.env.name, **status.model_dump()}
-            for run, status in listing
-        ]
-        print(json.dumps(entries, indent=2))
-    elif listing:
+        print(json.dumps([run.summary() for run in runs], indent=2))
+    elif runs:
         rows = [
-            [run.id, status.state, phase_and_count(status.progress), run.config.model, status.name]
-            for run, status in listing
+            [run.id, status.state, phase_and_count(status.progress), _model_of(run), status.name]
+            for run, status in zip(runs, map(Run.status, runs), strict=True)
         ]
         print_table([["Run", "State", "Progress", "Model", "Name"], *rows])
     else:
         print("No runs yet. Try: grpo-lab train quickstart")
+
+
+def _model_of(run: Run) -> str:
+    return "(config.toml is damaged)" if run.damage else run.config.model
 
 
 def score(source: str, file: str, overrides: list[str], as_json: bool) -> None:

@@ -20,7 +20,8 @@ REFRESH_SECONDS = 5
 
 class Page(gr.Blocks):
     def __init__(self) -> None:
-        super().__init__(title="GRPO Lab", analytics_enabled=False)
+        # Downloads can be whole models, so Gradio's cache is cleared of day-old files. A run keeps its own copies.
+        super().__init__(title="GRPO Lab", analytics_enabled=False, delete_cache=(3600, 86400))
 
     def handle_streaming_diffs(self, *arguments: Any, final: bool, **keywords: Any) -> list[Any]:
         """Gradio repeats a generator's last update when it ends, which would undo whatever happened in between."""

@@ -40,6 +40,19 @@ class Run:
         except (InputError, ValueError, FileNotFoundError) as error:
             raise InputError(f"{self.folder / 'config.toml'} is damaged. Mend it or delete the run.\n{error}") from None
 
+    @property
+    def damage(self) -> str:
+        """Why its config cannot be read, if it cannot."""
+        try:
+            _ = self.config
+        except InputError as error:
+            return str(error)
+        return ""
+
+    def summary(self) -> dict[str, Any]:
+        model, env = (None, None) if self.damage else (self.config.model, self.config.env.name)
+        return {"id": self.id, "model": model, "env": env, **self.status().model_dump()}
+
     def check_format(self) -> None:
         try:
             version = int(json.loads((self.folder / "run.json").read_bytes())["format_version"])

@@ -82,7 +82,8 @@ def grpo_stage(
     prompts = (config.train.prompts_per_update or config.train.prompts_per_step) // team.size
     plan = plan_memory(actors.policy, task, prompts, config.sampling.num_generations)
     checkpointing = ", gradient checkpointing" if plan.gradient_checkpointing else ""
-    reporter.record_setup({"batches": f"{plan.micro_batches} × {plan.prompts_per_micro_batch} groups{checkpointing}"})
+    share = f"{plan.prompts_per_micro_batch} of {plan.micro_batches * plan.prompts_per_micro_batch}"
+    reporter.record_setup({"batches": f"{share} prompts at a time{checkpointing}"})
     if config.backend.trainer == "unsloth":  # which has its own
         plan = plan._replace(gradient_checkpointing=False)
     rewind_log(run.rollouts_log, run.saved_step())

@@ -59,9 +59,9 @@ def build(context: Context, tab: gr.Tab) -> None:
 
     def draw(run_id: str | None, ids: list[str] | None, earlier: dict[str, Any]) -> dict[Any, Any]:
         run, choices = context.find(run_id), run_choices(context.store)
-        kept = [each for each in ids or [] if (found := context.find(each)) and not _damage(found)]
+        kept = [each for each in ids or [] if (found := context.find(each)) and not found.damage]
         if not kept and choices != earlier.get("choices"):
-            kept = [each.id for each in context.store.runs()[:2] if not _damage(each)]
+            kept = [each.id for each in context.store.runs()[:2] if not each.damage]
         labelled = _by_short_label([found for each in kept if (found := context.find(each))])
         now = {
             "name": (run_id, run.status().name if run else ""),
@@ -143,7 +143,7 @@ def _listing(runs: list[Run], selected: str | None) -> Html:
 def _row(run: Run, is_selected: bool) -> list[str]:
     status = run.status()
     run_id = tag("small" if status.name else "span", run.id, css="id chosen" if is_selected else "id")
-    if damage := _damage(run):
+    if damage := run.damage:
         return [run_id, tag("span", "damaged", css="state failed"), tag("span", damage, css="reply wide"), "", "", ""]
     evaluation = stored_evaluation(run)
     return [
@@ -154,14 +154,6 @@ def _row(run: Run, is_selected: bool) -> list[str]:
         Path(run.config.model).name,
         str(evaluation.gain) if evaluation else "",
     ]
-
-
-def _damage(run: Run) -> str:
-    try:
-        _ = run.config
-    except LabError as error:
-        return str(error)
-    return ""
 
 
 def _by_short_label(runs: list[Run]) -> dict[str, Run]:
