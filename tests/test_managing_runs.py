@@ -93,8 +93,8 @@ def test_a_refresh_reads_only_new_lines_and_one_steps_rollouts(run, monkeypatch)
     charts_of(run)
     read = []
 
-    def counting(log, offset=0):
-        for record, end in read_records(log, offset):
+    def counting(log, *rest):
+        for record, end in read_records(log, *rest):
             read.append(log.name)
             yield record, end
 

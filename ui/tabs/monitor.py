@@ -39,6 +39,8 @@ def build(context: Context, tab: gr.Tab) -> None:
 
     def refresh(run_id: str | None, already_drawn: Any) -> dict[Any, Any]:
         run = context.find(run_id)
+        if not run_id and context.store.runs():  # the page has not chosen one yet
+            return only(note("Loading…"))
         if run is None:
             missing = f"There is no run {run_id}. Choose one at the top."
             return only(note(missing if run_id else "No run yet. Start one in Train, and its curves appear here."))
