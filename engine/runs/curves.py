@@ -117,11 +117,12 @@ def _own_charts(log: Columns) -> list[Chart]:
         if column.startswith("curves/"):
             title, _, name = column.removeprefix("curves/").partition("/")
             names.setdefault(title, []).append(name)
+    colours = layer_colours(list(dict.fromkeys(name for own in names.values() for name in own)))
     return [
         Chart(
             "own-" + re.sub(r"\W+", "-", title.lower()),
             title,
-            [_curve(log, f"curves/{title}/{name}", name, colour) for name, colour in layer_colours(own).items()],
+            [_curve(log, f"curves/{title}/{name}", name, colours[name]) for name in own],
         )
         for title, own in names.items()
     ]
