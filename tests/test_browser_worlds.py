@@ -16,12 +16,11 @@ def test_stages_are_edited_in_the_form_and_marked_on_the_charts(browser, model, 
         page.get_by_role("option", name="lifestack-cpu").click()
         expect(field(page, "train.max_steps").locator("input")).to_have_value("30")
         unfold(page, "Curriculum", "Warm start", "Evaluation", "Sampling")
-        for row in range(3):
+        for row, total in enumerate(["15", "5", "6"]):
             page.locator(f"#stages [data-row='{row}'][data-col='1']").last.dblclick()
-            page.keyboard.press("ControlOrMeta+a")
-            page.keyboard.type(str(row + 1))
+            page.locator("#stages textarea:focus").fill(str(row + 1))  # it waits for the cell's editor
             page.keyboard.press("Enter")
-        expect(field(page, "train.max_steps").locator("input")).to_have_value("6")
+            expect(field(page, "train.max_steps").locator("input")).to_have_value(total)
         fill_in(page, {"model": model, "warm_start.steps": 0, "eval.episodes": 2, "sampling.max_completion_length": 2})
         press(page, "Start training")
         expect(page.locator("#status .state")).to_have_text("finished")
