@@ -21,7 +21,7 @@ from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import shared_opening
 
 MAX_ROWS = 256
-CPU_BATCH_TOKENS = 8_192
+CPU_BATCH_TOKENS = 16_384
 GPU_BATCH_TOKENS = 65_536
 MEMORY_SHARE = 0.2  # for a batch's keys and values
 Listener = Callable[[list[list[int]]], None]
