@@ -18,7 +18,7 @@ from engine.config_files import config_from_keys
 from engine.envs.contract import Problem, Reply
 from engine.envs.rookworld import records
 from engine.envs.rookworld.environment import RookWorld
-from engine.envs.rookworld.positions import read_positions, split_of
+from engine.envs.rookworld.positions import played, read_positions, split_of
 from engine.envs.rookworld.stockfish import Stockfish, mirrored
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut
@@ -156,6 +156,12 @@ def test_without_stockfish_a_run_is_refused_and_other_tasks_never_import_chess(m
     with pytest.raises(InputError, match="apt install stockfish"):
         store.create(tiny_config(model, env__name="rookworld"))
     subprocess.run([sys.executable, "-c", "import sys, ui.commands; sys.exit('chess' in sys.modules)"], check=True)
+
+
+@pytest.mark.parametrize("split", ["train", "validation", "test"])
+def test_every_split_has_the_same_depths(split):
+    rng = Random(0)
+    assert {chess.Board(played(rng, split, most_plies=7).fen).ply() for _ in range(60)} == {4, 5, 6, 7}
 
 
 def test_positions_from_files_and_seeds_keep_to_their_split(env, tmp_path):

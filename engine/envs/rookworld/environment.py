@@ -23,6 +23,7 @@ class RookWorldOptions(EnvOptions):
     policy_share: float = setting(0.8, "Policy share", "Of the prompts; the rest are for the simulator.", ge=0, le=1)
     depth: int = setting(10, "Stockfish depth", "For the five best moves.", ge=1, le=20)
     train_prompts: int = setting(5000, "Training prompts", "From seeded play.", ge=1, le=10**6)
+    most_plies: int = setting(120, "Longest game", "In half-moves of seeded play. 10 keeps to openings.", ge=4, le=300)
     game: bool = setting(
         False, "Whole games", "From the opening position, as Play does for two players.", advanced=True
     )

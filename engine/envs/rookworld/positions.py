@@ -14,7 +14,7 @@ from engine.envs.rookworld.records import HISTORY
 from engine.errors import InputError
 
 VALUES = {chess.PAWN: 1, chess.KNIGHT: 3, chess.BISHOP: 3, chess.ROOK: 5, chess.QUEEN: 9, chess.KING: 0}
-LONGEST_GAME = 120  # plies
+FEWEST_PLIES = 4  # earlier positions are too few to hold some out
 MAX_POSITIONS = 500_000
 CAPTURE_ODDS = 4
 
@@ -30,14 +30,22 @@ def split_of(board: chess.Board) -> Split:
     return "test" if tenth == 0 else "validation" if tenth == 1 else "train"
 
 
-def played(rng: Random, split: Split) -> Position:
-    """From a game of random moves, in which captures are likelier."""
+def played(rng: Random, split: Split, most_plies: int) -> Position:
+    """From a game of random moves. Only the last is drawn again to reach the split, so all splits are equally deep."""
     while True:
-        board, depth = chess.Board(), rng.randrange(LONGEST_GAME)
-        while (moves := list(board.legal_moves)) and board.ply() < 2 * LONGEST_GAME:
-            if board.ply() >= depth and split_of(board) == split:
+        board, plies = chess.Board(), rng.randint(FEWEST_PLIES, most_plies)
+        while board.ply() < plies - 1 and any(board.legal_moves):
+            board.push(_random_move(rng, board))
+        for _ in range(board.legal_moves.count()):
+            board.push(_random_move(rng, board))
+            if split_of(board) == split and any(board.legal_moves):
                 return _position(board)
-            board.push(rng.choices(moves, [CAPTURE_ODDS if board.is_capture(move) else 1 for move in moves])[0])
+            board.pop()
+
+
+def _random_move(rng: Random, board: chess.Board) -> chess.Move:
+    moves = list(board.legal_moves)
+    return rng.choices(moves, [CAPTURE_ODDS if board.is_capture(move) else 1 for move in moves])[0]
 
 
 def read_positions(path: Path) -> dict[Split, list[Position]]:

@@ -54,7 +54,8 @@ class World:
         """With the move to predict, if it is for the simulator."""
         rng = seeded("rookworld", seed)
         split = max((name for name, first in FIRST_SEED.items() if first <= max(0, seed)), key=FIRST_SEED.__getitem__)
-        position = self.given[split][seed - FIRST_SEED[split]] if self.given else played(rng, split)
+        given, most_plies = self.given, self.options.most_plies
+        position = given[split][seed - FIRST_SEED[split]] if given else played(rng, split, most_plies)
         if rng.random() < self.options.policy_share:
             return position, None
         board = chess.Board(position.fen)
