@@ -129,6 +129,15 @@ def test_a_run_outlives_its_browser_however_much_it_prints(browser, model, store
         expect(page.locator("#verdict")).to_contain_text("After GRPO the model is")
         expect(page.locator("[data-key=reward] .point")).to_have_count(5 + 2)  # validated at each end
 
+        (failed,) = set(store.runs()) - {run}
+        go_to(page, "Runs")
+        page.locator("#runs-table tr", has_text=failed.id).click()
+        expect(page).to_have_url(re.compile(failed.id))
+        go_to(page, "Monitor")
+        expect(page).to_have_url(re.compile("tab=Monitor"))
+        page.reload()
+        expect(page.locator("#status .note.bad")).to_contain_text("Check the spelling")
+
 
 def test_live_charts_keep_zoom_and_hidden_traces_in_a_page_that_stays_flat(browser, model, store):
     run = store.create(tiny_config(model))

@@ -21,6 +21,11 @@ TABS = {
     "Publish": publish,
     "Runs": runs,
 }
+KEEP_IN_ADDRESS = """(value) => {
+  const address = new URL(location);
+  address.searchParams.set("%s", value ?? "");
+  history.replaceState(null, "", address);
+}"""
 
 
 def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
@@ -33,12 +38,17 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
         add_endpoints(store, inference)  # first, as a handler of the same name would take theirs
         context = lay_out(TABS, store, inference)
 
-        def open_page() -> tuple[Any, Any]:
-            choices, queue = run_choices(store), store.queue()
-            shown = queue[0].id if queue else choices[0][1] if choices else None
+        def open_page(request: gr.Request) -> tuple[Any, Any]:
+            """At the run and the tab that the address names, or else at what is in progress."""
+            choices, queue, asked = run_choices(store), store.queue(), dict(request.query_params)
+            ids = [run_id for _, run_id in choices]
+            shown = next((each for each in [asked.get("run"), *(run.id for run in queue), *ids] if each in ids), None)
             listing = gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)")
-            return listing, gr.update(selected="Monitor") if queue else gr.skip()
+            tab = asked["tab"] if asked.get("tab") in TABS else "Monitor" if queue else None
+            return listing, gr.update(selected=tab) if tab else gr.skip()
 
         page.load(open_page, outputs=[context.selected, context.tabs], **context.QUIET)
+        for key, source in {"run": context.selected, "tab": context.open_tab}.items():
+            source.change(None, source, js=KEEP_IN_ADDRESS % key)
     page.inference = inference  # on a Space, the visitors' page shares it
     return page
