@@ -9,6 +9,7 @@ from engine.config import RunConfig
 from engine.config_sections import Stage
 from engine.envs.contract import Problem, Prompt, Reply, ToolChat, images_of
 from engine.envs.registry import make_environment
+from engine.importing import importing
 from engine.rewards.scorer import Scorer
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ class Task:
 
     @cached_property
     def encoder(self) -> "Encoder":
-        from engine.models.encoding import load_encoder  # takes seconds, and many tasks never need it
+        with importing("torch"):
+            from engine.models.encoding import load_encoder  # takes seconds, and many tasks never need it
 
         return load_encoder(self.config.model).with_template(self.config.env.template_arguments)
 

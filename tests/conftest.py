@@ -24,9 +24,12 @@ os.environ |= {
 
 from engine.envs.registry import ENVIRONMENTS  # noqa: E402
 from engine.errors import InputError  # noqa: E402
+from engine.importing import importing  # noqa: E402
 from engine.runs.store import RunStore  # noqa: E402
-from tests import tiny  # noqa: E402
 from ui.cli import main  # noqa: E402
+
+with importing("torch"):
+    from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -98,6 +98,24 @@ def test_the_web_server_and_commands_import_no_torch_and_the_engine_no_gradio():
         )
 
 
+def test_garbage_is_still_collected_after_later_imports():
+    program = """
+import gc, weakref
+from engine.importing import importing
+with importing("wave"):
+    import wave
+class Model: ...
+model = Model()
+model.cycle, alive = model, weakref.ref(model)
+with importing("wave"):
+    import wave
+del model
+gc.collect()
+assert gc.isenabled() and gc.get_freeze_count() and alive() is None
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_the_documented_settings_are_the_defaults_and_all_of_them():
     page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
     documented = tomllib.loads(page.split("```toml")[1].split("```")[0])

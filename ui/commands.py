@@ -23,6 +23,7 @@ from engine.evaluation.scoring import score_file
 from engine.evaluation.stored import read_rows, reusable_evaluation, stored_evaluation
 from engine.failures import explain
 from engine.hub.space import refuse_zero_gpu
+from engine.importing import importing
 from engine.preview import preview as preview_stages
 from engine.runs.engine_thread import EngineThread
 from engine.runs.rollout_log import Filter, matching_rollouts
@@ -39,7 +40,8 @@ from ui.wording import phase_and_count
 
 def serve(host: str | None, port: int | None, open_browser: bool, share: bool) -> None:
     refuse_zero_gpu()
-    from ui.server import serve
+    with importing("gradio"):
+        from ui.server import serve
 
     serve(host, port, open_browser, share)
 
@@ -209,8 +211,9 @@ def _evaluated(run: Run, overrides: list[str], judge: str, against: list[str], a
         return stored
     check_sources(comparison.config.model_copy(update={"adapter": None}))
     with _explained(), tqdm(desc="Evaluating", unit="pass", leave=False) as bar:
-        from engine.evaluation.evaluate import evaluate
-        from engine.inference.resident import policy_for
+        with importing("torch"):
+            from engine.evaluation.evaluate import evaluate
+            from engine.inference.resident import policy_for
 
         def show(done: int, passes: int) -> None:
             bar.total = passes

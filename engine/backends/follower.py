@@ -8,13 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine.backends.meeting import FAILURE, read_layout
+from engine.importing import importing
 from engine.processes import kill_descendants, wait_for_parent_to_leave
 from engine.runs.run import Run
 
 
 def _follow(meeting: Path, rank: int) -> None:
-    from engine.backends.launch import joined  # these take seconds, so the parent is watched first
-    from engine.training.trainers import follow
+    with importing("torch"):
+        from engine.backends.launch import joined  # these take seconds, so the parent is watched first
+        from engine.training.trainers import follow
 
     with joined(meeting, read_layout(meeting), rank) as team:
         follow(Run(meeting.parent), team)

@@ -8,6 +8,7 @@ from random import Random
 
 from engine.diagnosis.as_if_taught import as_if_taught
 from engine.diagnosis.preflight import GROUPS, WARM_START_STEPS, Measurements, measurements_file, rehearsal_log
+from engine.importing import importing
 from engine.runs.files import append_record, write_text
 from engine.task import Task
 from engine.training import worker
@@ -18,13 +19,14 @@ GOOD_REPLIES = 64
 
 
 def rehearse(reporter: Reporter) -> None:
-    from engine.backends.launch import leading
-    from engine.evaluation.held_out import evaluation_size
-    from engine.models.devices import total_memory
-    from engine.training import pipeline, setup
-    from engine.training.schedule import Schedule
-    from engine.training.stage import run_stage
-    from engine.training.validation import validation_size
+    with importing("torch"):
+        from engine.backends.launch import leading
+        from engine.evaluation.held_out import evaluation_size
+        from engine.models.devices import total_memory
+        from engine.training import pipeline, setup
+        from engine.training.schedule import Schedule
+        from engine.training.stage import run_stage
+        from engine.training.validation import validation_size
 
     setup.fix_quantization(reporter)
     run, config = reporter.run, reporter.run.config

@@ -15,6 +15,7 @@ from engine.errors import LabError, WorkError
 from engine.failures import OUT_OF_MEMORY, SEE_THE_LOG, explain
 from engine.hub.folders import empty_folder, files_in, move_into
 from engine.hub.manifest import MANIFEST_FILE, Manifest
+from engine.importing import importing
 from engine.processes import start_module, wait_for_parent_to_leave
 from engine.runs.choices import step_named
 from engine.runs.run import Run
@@ -93,7 +94,8 @@ def _main(run: Run, folder: Path, repo_id: str, checkpoint: str, merged: bool) -
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if RunStore(run.folder.parent.parent).queue():
         os.environ["OMP_NUM_THREADS"] = "1"  # threads that compete with a run would slow both many times over
-    from engine.hub.export import export_run
+    with importing("torch"):
+        from engine.hub.export import export_run
 
     try:
         export_run(run, folder, repo_id, checkpoint, merged)

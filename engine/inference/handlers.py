@@ -11,6 +11,7 @@ from engine.config_sections import Eval
 from engine.envs.contract import Episode, Problem, Reply, images_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut
+from engine.importing import importing
 from engine.inference.messages import (
     BenchRequest,
     ChatRequest,
@@ -58,8 +59,9 @@ def handle(request: Request, training: bool, send: Send) -> None:
             with closing(Task(settle(request.config))) as task:
                 send(_bench(task.prepare(quick=True), request, training))
         case EvaluateRequest(comparison):
-            from engine.evaluation.evaluate import evaluate
-            from engine.inference.resident import policy_for
+            with importing("torch"):
+                from engine.evaluation.evaluate import evaluate
+                from engine.inference.resident import policy_for
 
             evaluate(comparison, lambda choice: policy_for(choice, training), lambda *progress: send(progress))
 
@@ -86,8 +88,9 @@ def _held_out(task: Task, number: int) -> Problem:
 
 
 def _chat(request: ChatRequest, training: bool, send: Send) -> None:
-    from engine.inference.resident import policy_for
-    from engine.models.sampler import sample
+    with importing("torch"):
+        from engine.inference.resident import policy_for
+        from engine.models.sampler import sample
 
     policy = policy_for(request.choice, training)
     prompt = policy.encoder.encode_prompt(request.prompt)
@@ -147,8 +150,9 @@ def _actor(task: Task, player: ModelChoice | Scripted | Reply, greedy: bool, tra
     if isinstance(player, Reply):
         return fixed_actor(player)
     if isinstance(player, ModelChoice):
-        from engine.inference.resident import policy_for
-        from engine.rollouts.model_actor import model_actor
+        with importing("torch"):
+            from engine.inference.resident import policy_for
+            from engine.rollouts.model_actor import model_actor
 
         return model_actor(policy_for(player, training), Decoding.of(task.config.sampling, greedy))
     if player.name != "constant":

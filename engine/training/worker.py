@@ -12,6 +12,7 @@ from pathlib import Path
 
 from engine.errors import DiskFull, Stopped
 from engine.failures import explain
+from engine.importing import importing
 from engine.keeper import start_keeper
 from engine.models.download import download_model, work_offline
 from engine.processes import kill_descendants, wait_for_parent_to_leave
@@ -26,7 +27,8 @@ APP_KILLED = CLOSED.model_copy(update={"cause": "GRPO Lab was killed during the 
 
 
 def _train(reporter: Reporter) -> None:
-    from engine.training.pipeline import train_run  # takes seconds, so the run is claimed first
+    with importing("torch"):
+        from engine.training.pipeline import train_run  # takes seconds, so the run is claimed first
 
     train_run(reporter)
 
