@@ -1,6 +1,7 @@
 """The real server in its own process, and Chromium pointed at it."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -61,7 +62,8 @@ def chromium():
 def open_page(browser, url, **options):
     page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
     OPEN_PAGES.append(page)
-    page.route(lambda address: not address.startswith(url), lambda route: route.abort())  # it must work offline
+    # It must work offline. A function in place of the pattern would hold up every request while a test sleeps.
+    page.route(re.compile(f"^(?!{re.escape(url)})"), lambda route: route.abort())
     page.set_default_timeout(PATIENCE_MS)
     page.add_init_script(LAG % os.environ.get("TEST_LAG_MS", 0))
     page.goto(url)

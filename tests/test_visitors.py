@@ -173,7 +173,7 @@ def test_a_visitor_has_limits_of_length_and_rate_and_cannot_feed_the_owners_code
 
 def test_in_a_browser_a_visitor_tries_a_run_and_the_owner_signs_in_and_publishes_another(space, browser):
     page = browser.new_page()
-    page.route(lambda address: not address.startswith("http://127.0.0.1"), lambda route: route.abort())
+    page.route(re.compile(r"^(?!http://127\.0\.0\.1)"), lambda route: route.abort())
     page.goto(space.url)
     expect(page.locator("#verdict")).to_contain_text("Did it improve?")
     expect(page.locator("[data-key=reward] .point").first).to_be_visible()
