@@ -59,11 +59,15 @@ def chromium():
         OPEN_PAGES.clear()
 
 
+def keep_offline(page, allowed_prefix):
+    # A function in place of the pattern would hold up every request while a test sleeps.
+    page.route(re.compile(f"^(?!{re.escape(allowed_prefix)})"), lambda route: route.abort())
+
+
 def open_page(browser, url, **options):
     page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}} | options)
     OPEN_PAGES.append(page)
-    # It must work offline. A function in place of the pattern would hold up every request while a test sleeps.
-    page.route(re.compile(f"^(?!{re.escape(url)})"), lambda route: route.abort())
+    keep_offline(page, url)
     page.set_default_timeout(PATIENCE_MS)
     page.add_init_script(LAG % os.environ.get("TEST_LAG_MS", 0))
     page.goto(url)

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from engine.config_files import override, to_toml
 from engine.runs.published import is_published, set_published
 from engine.runs.store import RunStore
-from tests.browser import go_to, pick, press, serving
+from tests.browser import go_to, keep_offline, pick, press, serving
 from tests.page_client import PageClient
 from tests.stand_in_hub import TOKEN
 from tests.stand_in_sign_in import StandInSignIn, user
@@ -173,7 +173,7 @@ def test_a_visitor_has_limits_of_length_and_rate_and_cannot_feed_the_owners_code
 
 def test_in_a_browser_a_visitor_tries_a_run_and_the_owner_signs_in_and_publishes_another(space, browser):
     page = browser.new_page()
-    page.route(re.compile(r"^(?!http://127\.0\.0\.1)"), lambda route: route.abort())
+    keep_offline(page, "http://127.0.0.1")
     page.goto(space.url)
     expect(page.locator("#verdict")).to_contain_text("Did it improve?")
     expect(page.locator("[data-key=reward] .point").first).to_be_visible()
