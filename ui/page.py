@@ -40,11 +40,14 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
 
         def open_page(request: gr.Request) -> tuple[Any, Any]:
             """At the run and the tab that the address names, or else at what is in progress."""
-            choices, queue, asked = run_choices(store), store.queue(), dict(request.query_params)
+            queue, choices, asked = store.queue(), run_choices(store), dict(request.query_params)
             ids = [run_id for _, run_id in choices]
-            shown = next((each for each in [asked.get("run"), *(run.id for run in queue), *ids] if each in ids), None)
+            shown, tab = asked.get("run"), asked.get("tab")
+            if shown not in ids:
+                shown = queue[0].id if queue else next(iter(ids), None)
+            if tab not in TABS:
+                tab = "Monitor" if queue else None
             listing = gr.update(choices=choices, value=shown, label="Run" if choices else "Run (none yet)")
-            tab = asked["tab"] if asked.get("tab") in TABS else "Monitor" if queue else None
             return listing, gr.update(selected=tab) if tab else gr.skip()
 
         page.load(open_page, outputs=[context.selected, context.tabs], **context.QUIET)
