@@ -18,6 +18,7 @@ MAX_STAGES = 100
 
 class RunConfig(Settings):
     model: str = setting(..., "Model", "A Hub id or a folder.")
+    model_revision: str | None = setting(None, "Model revision", "Of a Hub model. Empty fixes the newest at the start.")
     adapter: str | None = setting(
         None, "Start from adapter", "A PEFT adapter's Hub id or folder, or a run's id. Optional."
     )

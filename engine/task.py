@@ -60,7 +60,8 @@ class Task:
         with importing("torch"):
             from engine.models.encoding import load_encoder  # takes seconds, and many tasks never need it
 
-        return load_encoder(self.config.model).with_template(self.config.env.template_arguments)
+        encoder = load_encoder(self.config.model, self.config.model_revision)
+        return encoder.with_template(self.config.env.template_arguments)
 
     def as_the_model_would_have_it(self, reply: Reply, prompt: Prompt) -> tuple[Reply, list[int]]:
         """A reply that no model wrote, with any tag that the template opens, and its tokens if a layer reads them."""

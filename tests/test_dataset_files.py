@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl import Workbook
 
+from engine.envs.contract import as_text
 from engine.envs.dataset import tables
-from engine.envs.dataset.columns import as_text
 from engine.envs.dataset.tables import read_file
 from engine.errors import InputError
 

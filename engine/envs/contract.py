@@ -4,6 +4,7 @@ An environment makes episodes, each deterministic in (seed, history). A single-t
 episode of one step. Nothing here knows about tokens or models.
 """
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -30,6 +31,8 @@ class ToolChat(NamedTuple):
 
 
 Prompt = str | list[Message] | ToolChat
+# A row's answer keeps the type that it has in the data. For a layer that compares text, a list is of accepted answers.
+Answer = str | int | float | bool | list[Any] | dict[str, Any]
 Fits = Callable[[Prompt, int], bool]  # is this prompt within this many tokens, and the model's context?
 Split = Literal["train", "validation", "test"]
 FIRST_SEED: dict[Split, int] = {"train": 0, "validation": 1_000_000, "test": 2_000_000}
@@ -111,7 +114,8 @@ class EnvOptions(Settings):
 
 class Episode(ABC):
     # For the built-in layers and people's reward functions:
-    answer: str | None = None
+    answer: Answer | None = None
+    choices: Sequence[str] = ()  # the options' texts, which the prompt letters from A. The answer is then a letter.
     columns: Mapping[str, Any] | None = None
     prompt_was_text = False
     task: str | None = None  # in a mix of tasks, each of which has its own sampling settings and curves
@@ -279,6 +283,13 @@ def check_scores(declared: Mapping[str, Layer], scores: Scores, reply: Reply) ->
 
 def weighted_total(layers: Mapping[str, float | None], weights: Mapping[str, float]) -> float:
     return sum(weights[name] * float(score) for name, score in layers.items() if score is not None)
+
+
+def as_text(value: Any) -> str:
+    """A cell or an answer as a person reads it."""
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None or value != value else str(value).strip()  # NaN is how pandas writes an empty cell
 
 
 def messages_of(prompt: Prompt) -> list[Message]:

@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import count, islice
 
 from engine.config_sections import Eval
-from engine.envs.contract import Problem, Reply, images_of, prompt_text
+from engine.envs.contract import Problem, Reply, as_text, images_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.trials import Attempt, Case, Trial
 from engine.rollouts.collector import Actor, Group, Rollout, collect
@@ -108,4 +108,6 @@ class HeldOut:
             columns |= {"task": episode.task} if episode.task else {}
             prompt = episode.observe()
             images = [image.thumbnail() for image in images_of(prompt)]
-            return Case(prompt=prompt_text(prompt), answer=episode.answer, columns=columns, images=images)
+            return Case(
+                prompt=prompt_text(prompt), answer=as_text(episode.answer) or None, columns=columns, images=images
+            )

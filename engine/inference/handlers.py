@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.config import RunConfig
 from engine.config_sections import Eval
-from engine.envs.contract import Episode, Problem, Reply, images_of, prompt_text
+from engine.envs.contract import Episode, Problem, Reply, as_text, images_of, prompt_text
 from engine.errors import InputError
 from engine.evaluation.held_out import HeldOut
 from engine.importing import importing
@@ -143,7 +143,7 @@ def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str,
     add_group_layers(task.env, group)
     gains = advantages([group], task.weights, config.train.scale_rewards)[0].tolist() if samples > 1 else [0.0]
     with closing(task.env.replay(problem)) as episode:
-        return group_record(group, gains, task.weights), list(task.weights), episode.answer
+        return group_record(group, gains, task.weights), list(task.weights), as_text(episode.answer) or None
 
 
 def _actor(task: Task, player: ModelChoice | Scripted | Reply, greedy: bool, training: bool) -> Actor:

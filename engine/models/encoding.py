@@ -152,19 +152,19 @@ def _as_parts(content: Any) -> Any:
 
 
 @lru_cache(maxsize=4)
-def load_encoder(name: str) -> Encoder:
+def load_encoder(name: str, revision: str | None = None) -> Encoder:
     """A model's tokenizer and end tokens, without its weights."""
-    whole = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    whole = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     config, images = whole.get_text_config(), None
     if whole.model_type in VISION_TYPES:
-        images = ImageEncoder(AutoProcessor.from_pretrained(name, trust_remote_code=False))
+        images = ImageEncoder(AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False))
         tokenizer = images.processor.tokenizer
         tokenizer.chat_template = images.processor.chat_template or tokenizer.chat_template
     else:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     declared = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
     with suppress(OSError):  # not every model has generation settings
-        declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+        declared.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
     stop_ids = {token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
     return Encoder(tokenizer, frozenset(stop_ids), getattr(config, "max_position_embeddings", None), images=images)

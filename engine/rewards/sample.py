@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from engine.envs.contract import Prompt, Reply
+from engine.envs.contract import Answer, Prompt, Reply
 from engine.settings import Settings
 
 
@@ -11,10 +11,11 @@ class Sample(NamedTuple):
     prompt: Prompt
     reply: Reply
     completion_ids: Sequence[int] = ()
-    answer: str | None = None
+    answer: Answer | None = None
     columns: Mapping[str, Any] = {}
     prompt_was_text: bool = False  # as the person gave it, before any chat template
     group: int = 0  # the same for replies to one problem
+    choices: Sequence[str] = ()
 
 
 class BuiltIn(Settings):

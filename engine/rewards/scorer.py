@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from engine.config import RunConfig
-from engine.envs.contract import Scores
+from engine.envs.contract import Answer, Scores
 from engine.rewards.form import Length
 from engine.rewards.functions import RewardFile
 from engine.rewards.registry import BUILT_IN, split_key
@@ -48,6 +48,10 @@ class Scorer:
     def score(self, samples: Sequence[Sample]) -> list[Scores]:
         by_layer = {name: self._score_layer(name, samples) for name in self.sandboxes}
         return [{name: scores[number] for name, scores in by_layer.items()} for number in range(len(samples))]
+
+    def unusable_answers(self, answers: Sequence[tuple[Answer, Sequence[str]]]) -> list[tuple[int, str, str]]:
+        """Of answers with their choices, those that a layer cannot score: each one's place, the layer and why."""
+        return []
 
     def close(self) -> None:
         for sandbox in self.sandboxes.values():

@@ -14,12 +14,13 @@ from pydantic import ValidationError
 
 from engine.config import RunConfig
 from engine.config_files import stored_config
+from engine.envs.dataset.options import RowsOptions
 from engine.errors import DiskFull, InputError
 from engine.runs.files import LEFTOVERS, discard, read_records, write_text
 from engine.runs.log_tail import read_columns
 from engine.runs.status import ACTIVE, DISK_FULL, KILLED, RESUMABLE, STATUS_LOST, Status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_NAME_LENGTH = 100
 Stage = Literal["warm_start", "grpo"]
 
@@ -34,11 +35,14 @@ class Run:
 
     @cached_property
     def config(self) -> RunConfig:
-        self.check_format()
+        version = self.check_format()
         try:
-            return stored_config(self.folder / "config.toml")
+            config = stored_config(self.folder / "config.toml")
         except (InputError, ValueError, FileNotFoundError) as error:
             raise InputError(f"{self.folder / 'config.toml'} is damaged. Mend it or delete the run.\n{error}") from None
+        if version < FORMAT_VERSION and isinstance(config.env, RowsOptions):
+            return config.model_copy(update={"env": config.env.model_copy(update={"run_format": version})})
+        return config
 
     @property
     def damage(self) -> str:
@@ -53,13 +57,15 @@ class Run:
         model, env = (None, None) if self.damage else (self.config.model, self.config.env.name)
         return {"id": self.id, "model": model, "env": env, **self.status().model_dump()}
 
-    def check_format(self) -> None:
+    def check_format(self) -> int:
+        """Returns its version."""
         try:
             version = int(json.loads((self.folder / "run.json").read_bytes())["format_version"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             raise InputError(f"Run {self.id} cannot be opened, as its run.json is missing or damaged.") from None
         if version > FORMAT_VERSION:
             raise InputError(f"Run {self.id} has format {version}, from a newer GRPO Lab. Upgrade to open it.")
+        return version
 
     @property
     def start_adapter(self) -> Path:

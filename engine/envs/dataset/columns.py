@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.envs.contract import Message, Prompt, ToolChat
+from engine.envs.contract import Message, Prompt, ToolChat, as_text
 from engine.envs.dataset.options import DatasetOptions
 from engine.envs.dataset.pictures import IMAGE_NAMES, NO_IMAGES, entries_of, image_of, with_images
 from engine.errors import ConfigError, InputError
@@ -118,12 +118,6 @@ class Columns:
         if _plain(name) not in self._by_plain:
             raise ConfigError({f"env.{option}": f"there is no column {name!r}. {suggest(name, self.names)}"})
         return self._by_plain[_plain(name)]
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None or value != value else str(value).strip()  # NaN is how pandas writes an empty cell
 
 
 def _as_objects(value: Any) -> list[dict[str, Any]] | None:

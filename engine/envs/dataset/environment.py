@@ -18,9 +18,10 @@ from engine.envs.contract import (
     Reply,
     ScriptedPolicy,
     Split,
+    as_text,
     prompt_text,
 )
-from engine.envs.dataset.columns import PROMPT_NAMES, Columns, Example, as_text
+from engine.envs.dataset.columns import PROMPT_NAMES, Columns, Example
 from engine.envs.dataset.loading import (
     PREVIEW_ROWS,
     column_names,
@@ -61,7 +62,7 @@ class Question(Episode):
         return Outcome({}, final_answer(reply.text)[-80:])
 
     def picture(self, reveal: bool) -> str:
-        return f"<p>Answer: {escape(self.answer)}</p>" if reveal and self.answer else ""
+        return f"<p>Answer: {escape(as_text(self.answer))}</p>" if reveal and self.answer else ""
 
 
 class Dataset(Environment):
@@ -162,7 +163,7 @@ class Dataset(Environment):
             return str(rng.choice(answers))
 
         def oracle(question: Question, rng: Random) -> str:
-            return question.example.demonstration or question.answer or ""
+            return question.example.demonstration or as_text(question.answer)
 
         return {"random": random, "oracle": oracle}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 from unicodedata import normalize
 
-from engine.envs.contract import Fits, Split, prompt_text
-from engine.envs.dataset.columns import Columns, Example, as_text, known_names
+from engine.envs.contract import Fits, Split, as_text, prompt_text
+from engine.envs.dataset.columns import Columns, Example, known_names
 from engine.envs.dataset.options import DatasetOptions
 from engine.envs.dataset.pictures import entries_of, file_named
 from engine.envs.dataset.splitting import Keys, split_rows

@@ -6,7 +6,13 @@ from engine.envs.contract import EnvOptions
 from engine.settings import setting
 
 
-class DatasetOptions(EnvOptions):
+class RowsOptions(EnvOptions):
+    """Of a task that may read rows."""
+
+    run_format: int | None = None  # no setting: a stored run of an earlier format reads its rows as it always did
+
+
+class DatasetOptions(RowsOptions):
     path: str | None = setting(
         None, "Data", "A CSV, TSV, JSON, JSONL, Parquet or xlsx file, or a Hub dataset's id.", widget="file"
     )

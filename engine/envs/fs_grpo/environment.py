@@ -10,7 +10,6 @@ from typing import Any
 
 from engine.envs.contract import (
     Environment,
-    EnvOptions,
     Fits,
     Layer,
     Outcome,
@@ -18,10 +17,11 @@ from engine.envs.contract import (
     Reply,
     ScriptedPolicy,
     Split,
+    as_text,
     prompt_text,
 )
 from engine.envs.dataset.environment import Dataset, Question
-from engine.envs.dataset.options import DatasetOptions
+from engine.envs.dataset.options import DatasetOptions, RowsOptions
 from engine.envs.fs_grpo import formats
 from engine.envs.fs_grpo.episode import ImageQuestion
 from engine.envs.fs_grpo.pictures import draw_chart, draw_shapes
@@ -34,7 +34,7 @@ from engine.settings import setting
 COMMON_ANSWERS = 3
 
 
-class FormatSelectionOptions(EnvOptions):
+class FormatSelectionOptions(RowsOptions):
     path: str | None = setting(None, "Data", "Like verl’s train.parquet. Empty uses built-in pictures.", widget="file")
     test_path: str | None = setting(None, "Held-out file", "Like val.parquet. Empty holds out a part.", widget="file")
     max_prompt_length: int = setting(8192, "Prompt tokens", "A longer prompt is left out and counted.", ge=1)
@@ -89,7 +89,7 @@ class FormatSelection(Environment):
         return {name: policy for name, policy in POLICIES.items() if not (self.data and name == "heuristic")}
 
     def constant_replies(self, problems: Sequence[Problem]) -> Sequence[str]:
-        answers = Counter(self.reset(problem.seed).answer or "" for problem in problems).most_common(COMMON_ANSWERS)
+        answers = Counter(as_text(self.reset(problem.seed).answer) for problem in problems).most_common(COMMON_ANSWERS)
         return [
             formats.write(name, perception=".", reasoning=".", answer=each)
             for name in formats.FORMATS
@@ -141,7 +141,8 @@ class FormatSelection(Environment):
 
 
 def _dataset(options: FormatSelectionOptions) -> Dataset:
-    return Dataset(DatasetOptions(**options.model_dump(include={"name", "path", "test_path", "max_prompt_length"})))
+    shared = {"name", "path", "test_path", "max_prompt_length", "run_format"}
+    return Dataset(DatasetOptions(**options.model_dump(include=shared)))
 
 
 def _instructed(prompt: Any) -> Any:
@@ -155,7 +156,10 @@ def _instructed(prompt: Any) -> Any:
 
 def _from_data(question: Question) -> ImageQuestion:
     return ImageQuestion(
-        _instructed(question.observe()), question.answer, question.columns, question.example.demonstration
+        _instructed(question.observe()),
+        as_text(question.answer) or None,
+        question.columns,
+        question.example.demonstration,
     )
 
 

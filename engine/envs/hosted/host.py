@@ -5,7 +5,7 @@ from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 
-from engine.envs.contract import Environment, Episode, Layer, Outcome, Prompt, Reply
+from engine.envs.contract import Answer, Environment, Episode, Layer, Outcome, Prompt, Reply
 from engine.envs.hosted.conformance import Report, check
 from engine.errors import InputError
 
@@ -13,7 +13,7 @@ from engine.errors import InputError
 class Snapshot(NamedTuple):
     handle: int
     prompt: Prompt | None  # None once the episode is done
-    answer: str | None
+    answer: Answer | None
     columns: Mapping[str, Any] | None
     task: str | None
 
