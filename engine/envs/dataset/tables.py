@@ -19,6 +19,20 @@ MAX_ROWS = 2_000_000
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 
 
+class Label(str):
+    """A `ClassLabel` value: its name, with the number that the dataset stores."""
+
+    number: int
+
+    def __new__(cls, name: str, number: int) -> "Label":
+        label = super().__new__(cls, name)
+        label.number = number
+        return label
+
+    def __reduce__(self) -> tuple[type["Label"], tuple[str, int]]:
+        return Label, (str(self), self.number)
+
+
 def read_file(path: Path, known: Collection[str], sheet: str | None = None) -> Iterator[Row]:
     """`known` are lower-case column names, which help to find a header."""
     suffix = path.suffix.lower()
