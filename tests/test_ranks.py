@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from engine.backends import meeting
 from engine.config_files import override
 from engine.training import memory_plan
 from engine.training.reporter import Reporter
@@ -16,6 +17,16 @@ from engine.training.worker import work
 from tests.tiny import save_model, stopping_at, tiny_config, train_here
 
 SAME = {"reward", "loss", "grad_norm", "learning_rate", "completions/mean_length"}
+FAILING_FOLLOWER = """
+import pathlib, sys
+from engine.backends import follower
+
+def fail(*_):
+    raise RuntimeError("no igloo here")
+
+follower._follow = fail
+follower.main(pathlib.Path(sys.argv[1]), 1)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -98,3 +109,25 @@ def test_fsdp_over_two_machines_trains_as_one_process_does_through_a_stop_and_a_
             run.resume()
     assert_same_training(run, alone)
     assert run.status().attempt == 2 and run.status().setup["processes"] == "FSDP, 2 processes on 2 machines"
+
+
+@pytest.mark.parametrize(("leader_has_left", "code"), [(False, 1), (True, 0)])
+def test_a_followers_error_counts_whatever_it_says_unless_the_run_has_ended(leader_has_left, code, tmp_path):
+    meeting.write_layout(tmp_path, meeting.Layout(2, 1, False, "cpu"))
+    if leader_has_left:
+        meeting.mark_ended(tmp_path)
+    with subprocess.Popen([sys.executable, "-c", FAILING_FOLLOWER, tmp_path], stdin=subprocess.PIPE) as follower:
+        assert follower.wait(600) == code
+    failures = [file.read_text() for file in tmp_path.glob(meeting.FAILURE)]
+    assert failures == ["Process 2 failed. RuntimeError: no igloo here"] * code
+
+
+def test_a_follower_that_is_killed_fails_the_run_and_says_so(model, store):
+    class Killing(Reporter):
+        def report(self, phase, done=0, total=0):
+            if (phase, done) == ("grpo", 1):
+                followers()[0].kill()
+            super().report(phase, done, total)
+
+    status = train_here(store, tiny_config(model, device="cpu", backend__processes=2), Killing).status()
+    assert status.state == "failed" and "processes was killed" in status.failure.cause

@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from engine.backends.meeting import FAILURE, read_layout
+from engine.backends.meeting import FAILURE, has_ended, read_layout
 from engine.importing import importing
 from engine.processes import kill_descendants, wait_for_parent_to_leave
 from engine.runs.run import Run
@@ -37,7 +37,7 @@ def main(meeting: Path, rank: int) -> None:
     try:
         _follow(meeting, rank)
     except Exception as error:
-        if "gloo" in str(error).lower():  # the leader has left, which is how a run ends, or will find out itself
+        if has_ended(meeting):  # the leader has closed its connections, which is how every run ends
             _end(0)
         traceback.print_exc()
         with suppress(OSError), (meeting / FAILURE).open("x", encoding="utf-8") as file:

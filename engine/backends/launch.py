@@ -14,9 +14,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from engine.backends.meeting import FAILURE, MEETINGS, Layout, start_followers, write_layout
+from engine.backends.meeting import FAILURE, MEETINGS, Layout, mark_ended, start_followers, write_layout
 from engine.backends.support import chosen_parallelism, process_count
-from engine.backends.team import Team
+from engine.backends.team import ConnectionLost, Team
 from engine.errors import InputError
 from engine.models.devices import choose_device
 from engine.training.reporter import Reporter
@@ -24,6 +24,7 @@ from engine.training.reporter import Reporter
 PATIENCE = timedelta(days=1)  # a process that ends closes its connections, which needs no time-out
 JOINING_MINUTES = 30
 POLL_SECONDS = 0.1
+EXIT_SECONDS = 1.0  # a process that is killed closes its connections a moment before it is seen to have ended
 
 
 @contextmanager
@@ -48,14 +49,18 @@ def leading(reporter: Reporter) -> Iterator[Team]:
             _wait_for_everyone(meeting, layout, followers)
             with joined(meeting, layout, rank=0) as team:
                 yield team
-        except RuntimeError as error:  # to the leader, a follower's end is only a closed connection
+        except RuntimeError:  # to the leader, a follower's end is only a closed connection
+            if _one_was_killed(followers):  # first, as the others then fail too
+                raise ConnectionLost from None
             if (meeting / FAILURE).exists():
                 raise RuntimeError((meeting / FAILURE).read_text(encoding="utf-8")) from None
-            if "gloo" in str(error).lower():
-                raise RuntimeError(
-                    "Another of the run's processes was killed, or its machine is out of reach."
-                ) from None
             raise
+
+
+def _one_was_killed(followers: list[subprocess.Popen[bytes]]) -> bool:
+    """A follower that ends itself exits with 0 or 1."""
+    time.sleep(EXIT_SECONDS)
+    return any(each.poll() not in (None, 0, 1) for each in followers)
 
 
 @contextmanager
@@ -80,6 +85,7 @@ def joined(meeting: Path, layout: Layout, rank: int) -> Iterator[Team]:
         yield Team(rank, layout.size, layout.shards, dist.new_group(backend="gloo", timeout=PATIENCE))
     finally:
         if rank == 0:  # a follower's group ends with its process
+            mark_ended(meeting)
             dist.distributed_c10d._abort_process_group()  # destroying it would wait for ranks that may be gone
             os.environ.clear()
             os.environ.update(environment)

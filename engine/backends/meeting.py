@@ -41,6 +41,15 @@ def read_layout(meeting: Path) -> Layout:
     return Layout(**json.loads((meeting / LAYOUT).read_bytes()))
 
 
+def mark_ended(meeting: Path) -> None:
+    """The leader does this before it closes its connections. Deleting works on a full disk too."""
+    (meeting / LAYOUT).unlink(missing_ok=True)
+
+
+def has_ended(meeting: Path) -> bool:
+    return not (meeting / LAYOUT).exists()
+
+
 @contextmanager
 def start_followers(meeting: Path, ranks: Iterable[int]) -> Iterator[list[subprocess.Popen[bytes]]]:
     """They hold nothing that needs saving, so they are simply killed. Each also ends itself if this process does."""

@@ -3,11 +3,28 @@
 The others follow. Whenever one waits for the leader's next message, it also serves the leader's calls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+
+
+class ConnectionLost(RuntimeError):
+    """Another process has ended, which is its fault and not this one's."""
+
+    def __init__(self) -> None:
+        super().__init__("Another of the run's processes was killed, or its machine is out of reach.")
+
+
+@contextmanager
+def _exchanging() -> Iterator[None]:
+    """PyTorch gives a closed connection no type of its own, so it is known by where it is raised."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise ConnectionLost from error
 
 
 class _Call(NamedTuple):
@@ -34,7 +51,8 @@ class Team:
         if self.size == 1 and messages:
             return messages[0]
         received = [None]
-        dist.scatter_object_list(received, messages and list(messages), src=0, group=self.channel)
+        with _exchanging():
+            dist.scatter_object_list(received, messages and list(messages), src=0, group=self.channel)
         return received[0]
 
     def tell_all(self, message: Any) -> Any:
@@ -62,5 +80,6 @@ class Team:
         except Exception as error:  # the leader raises it, once every rank is ready for its next message
             result = error
         results = [None] * self.size
-        dist.gather_object(result, results if self.leads else None, dst=0, group=self.channel)
+        with _exchanging():
+            dist.gather_object(result, results if self.leads else None, dst=0, group=self.channel)
         return results
