@@ -11,6 +11,7 @@ from engine.settings import URL_PATTERN, Json, Names, Settings, setting, suggest
 
 DEFAULT_STEPS = 100
 MAX_STEPS = 10**7
+CISPO_CAP = 5.0  # what TRL advises, after the ScaleRL paper
 LENGTHS = ("max_steps", "epochs", "max_minutes")
 TRACKERS = ("tensorboard", "wandb", "trackio")
 Mode = Literal["auto", "decisions", "episodes"]
@@ -92,8 +93,12 @@ class Train(Settings):
         True, "Bias-corrected KL", "TRL's unbiased KL gradient. Off gives the plain k3 estimator."
     )
     entropy_coef: float = setting(0.0, "Entropy bonus", "Keeps samples varied, so that groups have signal.", ge=0)
-    epsilon: float = setting(0.2, "Clip range", "How far a step’s later updates may move a token’s odds.", gt=0, lt=1)
-    epsilon_high: float | None = setting(None, "Upper clip range", "Empty is the same as the lower.", gt=0)
+    epsilon: float = setting(
+        0.2, "Clip range", "How far a step’s later updates may move a token’s probability.", gt=0, lt=1
+    )
+    epsilon_high: float | None = setting(
+        None, "Upper clip range", "Empty is the same as the lower. For cispo it is the ratio’s cap: empty is 5.", gt=0
+    )
     reward_schedules: Json[dict[str, str]] | None = setting(
         None, "Weight schedules", 'By layer, like {"diversity": "cosine"} to fall to 0, or "linear to 0.2".'
     )
@@ -153,6 +158,22 @@ class Train(Settings):
         if epochs is not None and info.data.get("max_steps") is not None:
             raise ValueError("give either epochs or max_steps, not both")
         return epochs
+
+    @property
+    def upper_clip(self) -> float:
+        """`epsilon_high`, or its default. Most losses clip the ratio at 1 plus this, and cispo at this itself."""
+        if self.epsilon_high is not None:
+            return self.epsilon_high
+        return CISPO_CAP if self.loss_type == "cispo" else self.epsilon
+
+    def why_clip_is_wrong(self) -> str | None:
+        """Not a validator, as a stored run with such a value must still open and resume."""
+        if self.loss_type != "cispo" or self.upper_clip >= 1:
+            return None
+        return (
+            f"cispo caps the ratio at {self.upper_clip:g} itself, not at 1 plus that, so even a fresh sample's ratio "
+            f"of 1 is cut down. Give 1 or more, or leave it empty for {CISPO_CAP:g}."
+        )
 
     def scheduled(self, weights: Mapping[str, float], progress: float) -> dict[str, float]:
         """The weights once this share of the run is done."""

@@ -54,7 +54,8 @@ class UnpaddedTrl(GRPOTrainer):
     ("model_type", "settings", "plan"),
     [
         *((name, {}, MemoryPlan(2, 2, False)) for name in ("llama", "qwen2", "qwen3", "gpt2")),
-        *(("llama", {"loss_type": name}, MemoryPlan(1, 4, False)) for name in ("grpo", "dr_grpo", "cispo", "sapo")),
+        *(("llama", {"loss_type": name}, MemoryPlan(1, 4, False)) for name in ("grpo", "dr_grpo", "sapo")),
+        ("llama", {"loss_type": "cispo", "epsilon_high": 5.0}, MemoryPlan(1, 4, False)),
         ("llama", {"scale_rewards": "batch", "use_bias_correction_kl": False}, MemoryPlan(2, 2, True)),
         ("llama", {"scale_rewards": "none", "mask_truncated_completions": True}, MemoryPlan(2, 2, False)),
         # These average within a micro-batch, which TRL fills at random: only a single one is comparable.

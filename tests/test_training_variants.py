@@ -21,6 +21,8 @@ from engine.runs.choices import choose
 from engine.runs.rollout_log import step_rollouts
 from engine.training import trainer
 from engine.training.batches import BatchSource
+from engine.training.reporter import Reporter
+from engine.training.worker import work
 from tests.test_training import resume_here
 from tests.tiny import DEVICE, dataset_config, stopping_at, tiny_config, train_here, write_questions
 
@@ -146,3 +148,19 @@ def test_a_group_layers_weight_follows_its_schedule_across_a_resume(model, store
     assert [line["reward"] - line["rewards/size/weighted"] for line in run.metrics()] == pytest.approx(
         [0.5, 0.4, 0.3, 0.2]
     )
+
+
+def test_cispo_leaves_fresh_samples_whole_and_a_stored_cap_below_one_is_pointed_out(model, store, spaces_env):
+    settings = {"env__name": "spaces", "train__max_steps": 1, "train__beta": 0.0}
+    dapo = train_here(store, tiny_config(model, **settings))
+    cispo = train_here(store, tiny_config(model, train__loss_type="cispo", **settings))
+    whole = dapo.metrics()[0]["grad_norm"]
+    assert cispo.metrics()[0]["grad_norm"] == pytest.approx(whole, rel=1e-5)
+    assert cispo.metrics()[0]["cispo_clip_ratio"] == 0 and not cispo.status().notes
+
+    file = store.create(cispo.config).folder / "config.toml"
+    file.write_text(file.read_text().replace("[train]", "[train]\nepsilon_high = 0.25"))
+    capped = store.get(file.parent.name)
+    work(Reporter(capped))
+    assert capped.metrics()[0]["grad_norm"] == pytest.approx(whole / 4, rel=1e-5)
+    assert "cispo caps the ratio at 0.25" in capped.status().notes[0]

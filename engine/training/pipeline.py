@@ -36,6 +36,8 @@ from engine.training.warm_start import WarmStartTrainer
 def train_run(reporter: Reporter) -> None:
     fix_quantization(reporter)
     run, config = reporter.run, reporter.run.config
+    if reason := config.train.why_clip_is_wrong():
+        reporter.record_notes([f"train.epsilon_high: {reason}"])
     with closing(Task(config)) as task:
         base = load_for(reporter, task)
         if run.final_adapter.exists():

@@ -33,7 +33,7 @@ from engine.training.trackers import tracker_arguments
 TRLS_SETTINGS = {
     *("learning_rate", "lr_scheduler_type", "weight_decay", "max_grad_norm", "use_bias_correction_kl"),
     *("entropy_coef", "loss_type", "scale_rewards", "mask_truncated_completions", "top_entropy_quantile"),
-    *("epsilon", "epsilon_high"),
+    "epsilon",
 }
 MOST_IMPORTANCE = 3.0  # TRL's cap on a token's weight, where the sampler's odds differ from the trainer's
 
@@ -64,6 +64,7 @@ class GrpoTrainer(StageTrainer, GRPOTrainer):
             **train.model_dump(include=TRLS_SETTINGS),
             **sampling.model_dump(exclude={"by_task"}),
             beta=0.0 if reference else train.beta,
+            epsilon_high=train.upper_clip,
             warmup_steps=train.warmup_ratio,
             per_device_train_batch_size=plan.prompts_per_micro_batch * sampling.num_generations,
             disable_dropout=True,
