@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from engine.config import RunConfig
-from engine.settling import check_sources
+from engine.settling import check_answers, check_sources
 from engine.task import Task
 
 
@@ -35,3 +35,4 @@ def preview(config: RunConfig) -> Iterator[Preview]:
         with closing(env.replay(env.problem("train", 0))) as episode:
             ids = task.encoder.encode_prompt(episode.observe())
         yield Preview(**found, notes=task.notes, prompt=task.encoder.decode_prompt(ids), prompt_tokens=len(ids))
+        check_answers(task.config, env)

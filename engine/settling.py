@@ -13,12 +13,17 @@ from engine.envs.contract import Environment
 from engine.envs.registry import make_environment
 from engine.errors import ConfigError, InputError, blaming
 from engine.rewards.registry import BUILT_IN, split_key
+from engine.rewards.scorer import Scorer
 from engine.settings import suggest
 from engine.user_code import reward_functions
+
+ROWS_NAMED = 10
 
 
 def settle(config: RunConfig) -> RunConfig:
     """The config with what was guessed or declared in code written in, so that the run records it."""
+    if getattr(config.env, "run_format", None):  # a copy of a stored run's settings makes a run of today's format
+        config = config.model_copy(update={"env": config.env.model_copy(update={"run_format": None})})
     check_sources(config)
     check_backends(config)
     for tracker in config.train.report_to:
@@ -34,7 +39,7 @@ def settle(config: RunConfig) -> RunConfig:
 
 
 def check_gaps(config: RunConfig, env: Environment) -> None:
-    """Refuse a warm start with nothing to imitate, and a layer with nothing to compare."""
+    """Refuse a warm start with nothing to imitate, and a layer with nothing, or nothing readable, to compare."""
     gaps, tasks = env.gaps(), env.task_names()
     for name in config.sampling.by_task or {}:
         if tasks is not None and name not in tasks:
@@ -45,6 +50,22 @@ def check_gaps(config: RunConfig, env: Environment) -> None:
     for key in config.rewards:
         if key in BUILT_IN and BUILT_IN[key].needs_answer and key not in env.layers and "answers" in gaps:
             raise ConfigError({f"rewards.{key}": f"compares replies with an answer. {gaps['answers']}."})
+    check_answers(config, env)
+
+
+def check_answers(config: RunConfig, env: Environment) -> None:
+    """Refuse rows whose answer a layer cannot score, which would otherwise end the run when it reached them."""
+    answers = env.answers()
+    with closing(Scorer(config, list(env.layers))) as scorer:
+        unusable = scorer.unusable_answers([(each.answer, each.choices) for each in answers])
+    if not unusable:
+        return
+    layer = unusable[0][1]
+    rows = [f"{answers[place].place}: {reason}" for place, name, reason in unusable if name == layer]
+    listed = "; ".join(rows[:ROWS_NAMED]) + ("; and more" if len(rows) > ROWS_NAMED else "")
+    remedy = "Mend them, or choose another layer."
+    problem = f"cannot score {len(rows):,} of {len(answers):,} answers. In {listed}. {remedy}"
+    raise ConfigError({f"rewards.{layer}": problem})
 
 
 def check_layers(config: RunConfig) -> None:

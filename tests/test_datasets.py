@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.config_files import load_config
-from engine.envs.dataset.splitting import Keys, split_rows
+from engine.envs.dataset.splitting import Keys, split_rows, twin_key
 from engine.errors import ConfigError, InputError
 from engine.evaluation.stored import stored_evaluation
 from engine.hub.export import export_run
@@ -137,14 +137,59 @@ def test_no_prompt_and_no_group_is_on_both_sides(keys, from_second_file, seed):
     assert not second or {keys[row].prompt for row in splits["test"]} == {keys[row].prompt for row in second}
 
 
+def sides_of(env):
+    return {env.examples[row].row["question"]: name for name, rows in env.splits.items() for row in rows}
+
+
+def test_a_row_keeps_its_side_as_the_file_grows_is_reordered_or_is_asked_in_other_words(model, tmp_path):
+    before = sides_of(task_of(dataset_config(model, write_questions(tmp_path / "small.csv", 200))).env)
+    header, *lines = write_questions(tmp_path / "large.csv", 12_000).read_text().splitlines()
+    (tmp_path / "large.csv").write_text("\n".join([header, *reversed(lines)]))
+    wording = {"env__prompt_template": "Tell me: {question}", "env__system_prompt": "Be brief."}
+    after = sides_of(task_of(dataset_config(model, tmp_path / "large.csv", **wording)).env)
+    assert len(before) == 200 and before.items() <= after.items()
+    shares = {name: list(after.values()).count(name) / 12_000 for name in ("validation", "test")}
+    assert shares == pytest.approx({"validation": 0.05, "test": 0.2}, abs=0.01)
+
+
+@given(st.integers(10, 60), st.integers(0, 100))
+def test_a_small_table_has_rows_to_train_on_and_to_test(size, seed):
+    splits = split_rows([Keys(str(row), "") for row in range(size)], range(0), 0.2, seed)
+    assert len(splits["test"]) >= 2 and splits["train"] and sum(map(len, splits.values())) == size
+
+
+def test_twins_differ_in_marks_and_never_in_numbers_or_signs():
+    twins = ["What's 3.5 + 1, then?", "what’s 3.5+1 then", " WHAT'S 3.5 + 1 , then ?!", '"What\'s 3.5 + 1, then."']
+    assert len(set(map(twin_key, twins))) == 1
+    others = ["3.5 + 1", "35 + 1", "3:5 + 1", "3.5 - 1", "-3.5 + 1", ".35 + 1", "?", "!"]
+    assert len(set(map(twin_key, others))) == len(others)
+
+
+def test_twins_stay_on_one_side_and_are_tested_once(model, tmp_path):
+    rows = [{"question": f"Where is lake {n}{mark}", "answer": n} for n in range(60) for mark in ("?", "", " ?", ".")]
+    env = task_of(dataset_config(model, write_rows(tmp_path / "lakes.jsonl", rows))).env
+    lakes = {name: [env.examples[row].answer for row in rows] for name, rows in env.splits.items()}
+    assert sorted([*set(lakes["train"]), *lakes["validation"], *lakes["test"]]) == list(range(60))
+
+
+def test_answers_in_a_file_beside_the_questions_are_joined_and_kept(model, tmp_path, store):
+    (tmp_path / "possible_answer").mkdir()
+    path = write_rows(tmp_path / "calls.json", [{"id": n, "question": f"Ring {n}."} for n in range(4)])
+    write_rows(tmp_path / "possible_answer" / "calls.json", [{"id": n, "ground_truth": n * 2} for n in (3, 2, 1, 0)])
+    run = store.create(dataset_config(model, path))
+    shutil.rmtree(tmp_path / "possible_answer")
+    assert [each.answer for each in task_of(run.config).env.examples] == [0, 2, 4, 6]
+
+
 def test_held_out_rows_come_from_a_second_file_or_by_group(model, tmp_path):
     data = write_questions(tmp_path / "data.csv")
     (tmp_path / "test.csv").write_text("ANSWER;QUESTION\n1;what is 0  and ONE?\n9;Something new\n")
     task = task_of(dataset_config(model, data, env__test_path=str(tmp_path / "test.csv")))
-    assert task.notes[0] == "37 to train on, 2 for validation, 2 for the test." and "1 repeating" in task.notes[1]
+    assert task.notes[0].endswith(" 2 for the test.") and "1 repeating" in task.notes[1]
+    assert task.env.train_size + task.env.held_out_size("validation") == 39
     env = task_of(dataset_config(model, data, env__group_column="Topic")).env
     topics = [{env.examples[row].row["topic"] for row in rows} for rows in env.splits.values()]
-    assert sorted(map(len, topics)) == [1, 2, 5]
+    assert all(topics) and sum(map(len, topics)) == 8
 
 
 def test_empty_and_over_long_prompts_are_left_out_and_counted_and_none_is_cut(model, tmp_path, store):
@@ -211,7 +256,7 @@ def test_a_run_keeps_its_own_data_and_code_and_publishes_neither(model, tmp_path
     resume_here(store.get(stopped.id))
     assert_same_run(straight, stopped)
     assert stopped.metrics()[0]["rewards/size/mean"] > 0
-    assert stored_evaluation(stopped).settings.episodes == 8
+    assert stored_evaluation(stopped).settings.episodes == 7
     assert list(stored_evaluation(stopped).policies) == ["base", "start", "trained", "constant", "random", "oracle"]
 
     export_run(stopped, tmp_path / "export", "me/adapter")

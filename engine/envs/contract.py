@@ -19,8 +19,13 @@ from engine.images import Image
 from engine.settings import Json, Settings, setting
 
 # A chat message as transformers takes it: `content` is text, or a list of parts:
-# {"type": "text", "text": …} and {"type": "image", "image": Image}.
+# {"type": "text", "text": …} and {"type": "image", "image": Image}. A last message of the assistant's with
+# "prefill": True is the opening of the reply, which the model goes on from.
 Message = dict[str, Any]
+
+
+class Verbatim(list[Message]):
+    """Messages that go to the chat template as they are, unchecked, as a stored run of format 1 sent them."""
 
 
 class ToolChat(NamedTuple):
@@ -85,6 +90,12 @@ class Move(NamedTuple):
     label: str
     reply: str
     controls: Sequence[Control] = ()
+
+
+class KnownAnswer(NamedTuple):
+    place: str  # like "row 7"
+    answer: Answer
+    choices: Sequence[str]
 
 
 class EnvOptions(Settings):
@@ -257,6 +268,10 @@ class Environment(ABC):
         """Which of "answers" and "demonstrations" it lacks, and the remedy."""
         return {"answers": "This environment has none"}
 
+    def answers(self) -> Sequence[KnownAnswer]:
+        """Those that are known before any episode is played, to be checked against the layers."""
+        return ()
+
     def identities(self, problem: Problem) -> set[str]:
         """What marks a problem as the same one in a task with other options, where it may have been trained on."""
         return set()
@@ -296,6 +311,14 @@ def messages_of(prompt: Prompt) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     return prompt.messages if isinstance(prompt, ToolChat) else prompt
+
+
+def split_prefill(prompt: Prompt) -> tuple[list[Message], str]:
+    """Its messages, and any opening of the reply that follows them."""
+    messages = messages_of(prompt)
+    if messages and messages[-1].get("prefill"):
+        return messages[:-1], messages[-1]["content"]
+    return messages, ""
 
 
 def prompt_text(prompt: Prompt) -> str:

@@ -1,6 +1,5 @@
 """The one place where prompts become tokens and tokens become replies."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,11 +9,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
-from engine.envs.contract import Message, Prompt, Reply, ToolChat, images_of, messages_of, prompt_text
+from engine.envs.contract import Message, Prompt, Reply, ToolChat, images_of
 from engine.errors import InputError
+from engine.models.chat_templates import ChatTemplate
 from engine.models.image_tokens import ImageEncoder
 from engine.models.transcript import split_at_replies
 
@@ -124,31 +123,14 @@ class Encoder:
     def _render(self, prompt: Prompt) -> str:
         arguments = {**self.template_arguments, **({"tools": prompt.tools} if isinstance(prompt, ToolChat) else {})}
         arguments.pop("image_options", None)
-        messages, template = messages_of(prompt), self.tokenizer.chat_template
-        if arguments.get("tools") and "tools" not in str(template):
-            # Many templates would drop them without a word.
-            listing = "You can call these tools. Reply with JSON that has a name and arguments.\n"
-            listing += "\n".join(json.dumps(tool) for tool in arguments.pop("tools"))
-            system = messages[:1] if messages[0]["role"] == "system" else []
-            content = f"{prompt_text(system)}\n\n{listing}".strip()
-            messages = [{"role": "system", "content": content}, *messages[len(system) :]]
-        if template is None:
-            return prompt_text(messages) + "\n\n"
-        if self.images:  # whose templates may take nothing but lists of parts
-            messages = [each | {"content": _as_parts(each["content"])} for each in messages]
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, **arguments | {"tokenize": False, "add_generation_prompt": True}
-            )
-        except TemplateError as error:
-            raise InputError(f"The model's chat template refuses the prompt: {error}") from None
+        return self._template.render(prompt, arguments)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, takes_parts=self.images is not None)
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
-
-
-def _as_parts(content: Any) -> Any:
-    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 @lru_cache(maxsize=4)

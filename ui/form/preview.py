@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 
+from engine.envs.dataset.options import NONE
 from engine.errors import LabError
 from engine.inference.messages import PreviewRequest
 from engine.preview import Preview
@@ -48,16 +49,21 @@ class PreviewPanel:
             for shown in self.context.inference.stream(PreviewRequest(config)):
                 waiting = "" if shown.prompt else note("Loading the model's tokenizer…", "plain")
                 yield self._column_choices(shown, values) | {self.view: join(_view(shown), waiting)}
-            yield form.marked_with({}, values) | {form.own_layers.declared: shown.own_layers}
+            yield form.marked_with({}, values) | self._column_choices(shown, values)
+            yield {form.own_layers.declared: shown.own_layers}
         except LabError as error:
             yield form.refusing(error, values) | {self.view: join(_view(shown), note(str(error), "bad"))}
 
     def _column_choices(self, shown: Preview, values: dict[Any, Any]) -> dict[Any, Any]:
         updates = {}
         for field in self.form.in_use(values):
-            if field.widget == "column" and shown.table and not shown.prompt:
+            if field.widget == "column" and shown.table:
                 guess = shown.options.get(field.key.removeprefix("env."))
-                updates[field.component] = gr.update(choices=["", *shown.table[0]], **{"value": guess} if guess else {})
+                # A guess is shown and not filled in, or it would count as the person's choice from then on.
+                help_text = f"Guessed: {guess}" if guess and not values[field.component] else field.help
+                updates[field.component] = gr.update(
+                    choices=["", *shown.table[0], NONE], info=help_text, elem_classes=[]
+                )
         return updates
 
 

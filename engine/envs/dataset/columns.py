@@ -1,116 +1,257 @@
-"""Which columns mean what, and how a row becomes a prompt, an answer and a demonstration."""
+"""Which columns mean what: given, guessed from the rows, or asked about where a guess could drop part of a question."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Any
 
-from engine.envs.contract import Message, Prompt, ToolChat, as_text
-from engine.envs.dataset.options import DatasetOptions
-from engine.envs.dataset.pictures import IMAGE_NAMES, NO_IMAGES, entries_of, image_of, with_images
+from engine.envs.contract import as_text, prompt_text
+from engine.envs.dataset import choices
+from engine.envs.dataset.conversations import read_history, read_messages, read_tools
+from engine.envs.dataset.options import NONE, DatasetOptions
+from engine.envs.dataset.pictures import IMAGE_NAMES
+from engine.envs.dataset.tables import Row
 from engine.errors import ConfigError, InputError
 from engine.settings import suggest
 
-# The likeliest first.
-PROMPT_NAMES = ("prompt", "messages", "question", "problem", "instruction", "query", "input", "text")
-ANSWER_NAMES = ("answer", "ground_truth", "target", "label", "solution", "expected", "output", "response")
+ROWS_SAMPLED = 200
+# The likeliest first. Case, spaces and underscores do not count.
+PROMPT_NAMES = (
+    *("prompt", "messages", "question", "problem", "instruction", "query", "input", "text"),
+    *("conversations", "conversation", "question_stem", "problem_statement", "inputs", "sentence", "ctx", "goal"),
+)
+ANSWER_NAMES = (
+    *("answer", "ground_truth", "final_answer", "expected_answer", "correct_answer", "answer_key", "answers"),
+    *("golden_answers", "target", "label", "solution", "expected", "output", "response", "completion"),
+    *("expected_output", "targets", "gold", "ideal", "answer_index", "answer_idx", "correct", "cop"),
+)
+CLASS_NAMES = ("category", "class", "intent", "sentiment")  # the answer, beside a text that asks nothing itself
+SYSTEM_NAMES = ("system", "system_prompt", "system_message")
+TOOLS_NAMES = ("tools", "functions", "function")
+# Words in the name of a column that may be part of the question, and of one that is not.
+CONTEXT_WORDS = {
+    *("prompt", "question", "problem", "instruction", "instructions", "query", "input", "inputs", "text"),
+    *("context", "contexts", "passage", "passages", "body", "article", "document", "documents", "story", "content"),
+    *("paragraph", "paragraphs", "table", "schema", "premise", "hypothesis", "sentence", "background", "scenario"),
+    *("evidence", "support", "abstract", "dialogue", "transcript", "description", "choices", "options", "history"),
+}
+ASIDE_WORDS = {
+    *("id", "ids", "idx", "url", "type", "name", "length", "count", "tokens", "language", "original"),
+    *("answer", "answers", "solution", "solutions", "output", "response", "responses", "completion", "target"),
+    *("explanation", "rationale", "reasoning", "cot", "thinking", "chosen", "rejected", "label", "demonstration"),
+    *("test", "tests", "meta", "metadata", "info", "reward"),
+}
+PASSAGE_CHARACTERS = 200
 PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w -]*\})\}|\{([^\W\d][\w -]*)\}")  # {{kept as text}} or {column}
 
 
-class Example(NamedTuple):
-    prompt: Prompt | None  # None if it is empty
-    answer: str | None
-    demonstration: str | None
-    row: Mapping[str, Any]
-    prompt_was_text: bool
-    task: str | None = None
-
-
 def known_names(options: DatasetOptions) -> set[str]:
+    """In lower case, for finding a table's header."""
     given = [options.prompt_column, options.answer_column, options.demonstration_column, options.group_column]
-    given += _placeholders(options)
-    return {*PROMPT_NAMES, *ANSWER_NAMES, *(_plain(name) for name in given if name)}
+    names = {*PROMPT_NAMES, *ANSWER_NAMES[:-4]} - {"goal", "gold", "ideal"}  # a cell may well hold one of the rest
+    return names | {name.strip().casefold() for name in (*given, *_placeholders(options)) if name and name != NONE}
 
 
-def _placeholders(options: DatasetOptions) -> list[str]:
-    return [name for _, name in PLACEHOLDER.findall(options.prompt_template or "") if name]
-
-
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def column_names(rows: Iterable[Row]) -> list[str]:
+    names: dict[str, Any] = {}
+    for row in rows:
+        names |= row
+    return list(names)
 
 
 class Columns:
-    """The options' columns, found whatever their case, or guessed."""
+    def __init__(self, options: DatasetOptions, rows: Sequence[Row]) -> None:
+        self.options, self.names = options, column_names(rows)
+        self._sample = rows[:: max(1, len(rows) // ROWS_SAMPLED)]
+        self._by_plain = {_plain(name): name for name in reversed(self.names)}
+        self._taken: list[str] = []
 
-    def __init__(self, options: DatasetOptions, names: Iterable[str], folder: Path | None = None) -> None:
-        """`folder` is the data's own, where its images are."""
-        self.options, self.folder = options, folder
-        self.names = list(names)
-        self._by_plain = {_plain(name): name for name in self.names}
-        self._in_template = {name: self._find("prompt_template", name) for name in _placeholders(options)}
-        if options.prompt_template and not self._in_template:
-            raise ConfigError({"env.prompt_template": "names no {column}, so every prompt would be the same"})
+        self.in_template = {name: self._find("prompt_template", name) for name in _placeholders(options)}
+        self._taken += self.in_template.values()
         self.prompt = None if options.prompt_template else self._choose("prompt_column", PROMPT_NAMES)
+        if options.prompt_template and not self.in_template:
+            raise ConfigError({"env.prompt_template": "names no {column}, so every prompt would be the same"})
         if self.prompt is None and not options.prompt_template:
             raise ConfigError({"env.prompt_column": f"cannot be guessed. Choose from: {', '.join(self.names)}."})
-        self.answer = self._choose(
-            "answer_column", [name for name in ANSWER_NAMES if name != _plain(self.prompt or "")]
-        )
-        if self.answer in self._in_template.values():  # as in \boxed{answer}
-            problem = f"would show the model the answer. To keep the braces as text, write {{{{{self.answer}}}}}."
-            raise ConfigError({"env.prompt_template": problem})
+        self.context = self._context_columns()
+        is_plain_text = _plain(self.prompt or "") in ("text", "sentence")
+        self.answer = self._choose("answer_column", ANSWER_NAMES + CLASS_NAMES if is_plain_text else ANSWER_NAMES)
+        self._refuse_answer_in_prompt()
         self.demonstration = self._choose("demonstration_column", ["demonstration"])
         self.group = self._choose("group_column", [])
         self.task = self._choose("task_column", [])
-        self.image = None if options.image_column == NO_IMAGES else self._choose("image_column", IMAGE_NAMES)
+        self.image = self._choose("image_column", IMAGE_NAMES)
 
-    def chosen(self) -> dict[str, str | None]:
-        return {
+        is_chat = not options.raw_prompt
+        self.system = self._choose("system_column", SYSTEM_NAMES if is_chat else [])
+        self.tools = self._guess(TOOLS_NAMES, holding=read_tools)
+        self.history = self._guess(["history"] if is_chat else [], holding=read_history)
+        self.choices = self._choices_columns()
+        self.answer_formats = self._answer_formats(rows)
+        if not self.answer_formats and not options.choices_columns:
+            self.choices = []  # the answers are not among them, so they were no options
+
+    @property
+    def seen(self) -> list[str]:
+        """By the model."""
+        used = {self.prompt, self.image, self.system, self.tools, self.history}
+        used.update(self.in_template.values(), self.context, self.choices)
+        return [name for name in self.names if name in used]
+
+    def chosen(self) -> dict[str, Any]:
+        """As options. What is turned off stays so."""
+        found = {
             "prompt_column": self.prompt,
             "answer_column": self.answer,
             "demonstration_column": self.demonstration,
             "group_column": self.group,
-            "image_column": self.image or self.options.image_column,
+            "image_column": self.image,
             "task_column": self.task,
+            "system_column": self.system,
+            "context_columns": ", ".join(self.context),
+            "choices_columns": ", ".join(self.choices),
         }
+        if self.choices and self.answer and self.answer_formats:
+            found["answer_format"] = self.answer_formats[0]
+        return {option: value or getattr(self.options, option) for option, value in found.items()}
 
-    def example(self, row: Mapping[str, Any]) -> Example:
-        content = self._filled_template(row) if self.prompt is None else row.get(self.prompt)
-        answer, demonstration = (as_text(row.get(name or "")) or None for name in (self.answer, self.demonstration))
-        messages = _as_messages(content)
-        was_text = messages is None
-        if messages is None:
-            messages = [{"role": "user", "content": "" if content == [] else as_text(content)}]
-        elif messages[-1]["role"] == "assistant":  # a finished conversation: its last turn is not for the model to see
-            *messages, last = messages
-            reply = as_text(last.get("tool_calls") or last.get("content")) or None
-            answer, demonstration = answer or reply, demonstration or as_text(last.get("content")) or None
-        if images := [image_of(entry, self.folder) for entry in entries_of(row.get(self.image or ""))]:
-            messages, row = with_images(messages, images), {**row, str(self.image): " ".join(map(str, images))}
-        if not any(as_text(message.get("content")) for message in messages if message["role"] != "system"):
-            return Example(None, answer, demonstration, row, was_text)
-        prompt = str(content) if was_text and self.options.raw_prompt and not images else self._as_chat(messages, row)
-        return Example(prompt, answer, demonstration, row, was_text, as_text(row.get(self.task or "")) or None)
+    def describe(self) -> str:
+        unseen = [name for name in self.names if name not in (*self.seen, self.answer)]
+        sentences = [f"The model sees: {', '.join(self.seen)}."]
+        if self.answer:
+            sentences.append(f"The answer is in: {self.answer}.")
+        if unseen:
+            sentences.append(f"It does not see: {', '.join(unseen)}.")
+        if self.hides_answer_column:
+            sentences.append(f"Reward functions get {self.answer} as `answer`, and not the column of that name.")
+        return " ".join(sentences)
 
-    def _as_chat(self, messages: list[Message], row: Mapping[str, Any]) -> Prompt:
-        if self.options.system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.options.system_prompt}, *messages]
-        tools = _as_objects(row.get(self._by_plain.get("tools", "")))
-        return ToolChat(messages, tools) if tools else messages
+    @property
+    def hides_answer_column(self) -> bool:
+        return "answer" in self.names and self.answer not in (None, "answer")
 
-    def _filled_template(self, row: Mapping[str, Any]) -> str:
-        """Empty if every cell that it names is."""
-        cells = {name: as_text(row.get(column)) for name, column in self._in_template.items()}
-        filled = PLACEHOLDER.sub(lambda match: match[1] or cells[match[2]], self.options.prompt_template or "")
-        return filled if any(cells.values()) else ""
+    def ask_what_is_unclear(self) -> None:
+        if len(self.answer_formats) > 1:
+            problem = f"{self.answer} can be read in several ways. Choose from: {', '.join(self.answer_formats)}."
+            raise ConfigError({"env.answer_format": problem})
+        options = self.options
+        if options.prompt_column or options.prompt_template or options.context_columns:
+            return  # the person has said what the question is
+        unused = [name for name in self.names if name not in (*self._taken, *self.seen)]
+        doubtful = list(filter(self._may_be_context, unused))
+        if doubtful:
+            problem = (
+                f"{', '.join(doubtful)} may be part of the question, beside {self.prompt}. "
+                f'To send that too, set this to "{", ".join([*self.context, *doubtful])}". '
+                f'To leave it out, set this to "{", ".join(self.context) or NONE}".'
+            )
+            raise ConfigError({"env.context_columns": problem})
+
+    def options_of(self, row: Row) -> choices.Options | None:
+        cells = [row.get(name) for name in self.choices]
+        if not cells:
+            return None
+        if not choices.WRONG_OPTION_COLUMN.fullmatch(_plain(self.choices[0])):
+            return choices.read_options(cells)
+        answer, wrong = as_text(row.get(self.answer or "")), [text for text in map(as_text, cells) if text]
+        return choices.shuffled([answer, *wrong], right=0) if answer and wrong else None
+
+    def _context_columns(self) -> list[str]:
+        if self.options.context_columns:
+            return self._find_all("context_columns")
+        is_alpaca = _plain(self.prompt or "") == "instruction" and _plain(self.options.answer_column or "") != "input"
+        name = self._guess(["input"] if is_alpaca else [])
+        return [name] if name else []
+
+    def _choices_columns(self) -> list[str]:
+        if self.options.choices_columns:
+            return self._find_all("choices_columns")
+        elsewhere = set(self._taken) - set(self.in_template.values())
+        names = choices.guess_columns({plain: name for plain, name in self._by_plain.items() if name not in elsewhere})
+        if len(names) > 1 and (not self.answer or set(names) & set(self.in_template.values())):
+            return []  # a and b may be anything, and a template that places them has its own way to label them
+        self.choices = names
+        return names if any(self._readable_options(row) for row in self._sample) else []
+
+    def _readable_options(self, row: Row) -> choices.Options | None:
+        try:
+            return self.options_of(row)
+        except InputError:  # reading the row will say so, with its number
+            return None
+
+    def _answer_formats(self, rows: Sequence[Row]) -> list[str]:
+        """Of answers to multiple choice: more than one if that is unclear."""
+        if self.options.answer_format != "auto":
+            return [self.options.answer_format]
+        answered = []
+        for row in rows if self.choices and self.answer else ():
+            options, answer = self._readable_options(row), row.get(str(self.answer))
+            if options and options.right is None and as_text(answer) not in ("", "-1"):
+                answered.append((answer, options))
+        return choices.fitting_formats(answered) if answered else ["label"]
+
+    def _refuse_answer_in_prompt(self) -> None:
+        boxed = re.search(r"\\boxed\{(\w+)\}", self.options.prompt_template or "")
+        if self.answer in self.in_template.values() or (boxed and boxed[1].casefold() in ANSWER_NAMES):
+            name = boxed[1] if boxed else self.answer
+            problem = (
+                f"would show the model the answer. To keep the braces as text, write {{{{{name}}}}}. "
+                f"If the task has no answer, set env.answer_column to {NONE}."
+            )
+            raise ConfigError({"env.prompt_template": problem})
+        if self.answer and self.answer in (self.prompt, *self.context):
+            raise ConfigError({"env.answer_column": f"{self.answer} is in the prompt, so the model would see it"})
+
+    def _may_be_context(self, name: str) -> bool:
+        words = set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+        if words & ASIDE_WORDS:
+            return False
+        new_texts, questions = [], []
+        for row in self._sample:
+            cell, question = row.get(name), _readable(row.get(self.prompt or ""))
+            text = _readable(cell) if isinstance(cell, str | list | dict) and cell else ""
+            # A copy of the question, or a whole made from it, adds nothing that is safe to send.
+            if text and text not in question and (not question or question not in text):
+                new_texts.append(text)
+                questions.append(question)
+        if not new_texts:
+            return False
+        if words & CONTEXT_WORDS or name in choices.guess_columns(self._by_plain):
+            return True
+        is_varied = 2 * len(set(new_texts)) > len(new_texts) or len(set(new_texts)) > 10
+        return is_varied and median(map(len, new_texts)) > max(PASSAGE_CHARACTERS, median(map(len, questions)))
 
     def _choose(self, option: str, guesses: Iterable[str]) -> str | None:
-        if given := getattr(self.options, option):
-            return self._find(option, given)
-        return next((self._by_plain[name] for name in guesses if name in self._by_plain), None)
+        given = getattr(self.options, option)
+        if given == NONE and NONE not in self.names:
+            return None
+        if not given:
+            return self._guess(guesses)
+        self._taken.append(self._find(option, given))
+        return self._taken[-1]
+
+    def _guess(self, guesses: Iterable[str], holding: Any = None) -> str | None:
+        """The first of these columns that has no other use, and that `holding` can read."""
+        given = {_plain(name or "") for name in (self.options.answer_column, self.options.demonstration_column)}
+        for guess in map(_plain, guesses):
+            name = self._by_plain.get(guess)
+            if name is None or name in self._taken:
+                continue
+            if guess in given and guess not in map(_plain, ANSWER_NAMES):
+                continue
+            if holding is None or any(holding(row.get(name)) for row in self._sample):
+                self._taken.append(name)
+                return name
+        return None
+
+    def _find_all(self, option: str) -> list[str]:
+        given = getattr(self.options, option)
+        if given == NONE:
+            return []
+        names = [given] if given in self.names else [name for name in given.split(",") if name.strip()]
+        found = [self._find(option, name.strip()) for name in names]
+        self._taken += found
+        return found
 
     def _find(self, option: str, name: str) -> str:
         if name in self.names:
@@ -120,19 +261,17 @@ class Columns:
         return self._by_plain[_plain(name)]
 
 
-def _as_objects(value: Any) -> list[dict[str, Any]] | None:
-    """A list of objects, also when a spreadsheet's cell holds it as JSON."""
-    if isinstance(value, str) and value.startswith("["):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    return value if isinstance(value, list) and value and all(isinstance(each, dict) for each in value) else None
+def _placeholders(options: DatasetOptions) -> list[str]:
+    return [name for _, name in PLACEHOLDER.findall(options.prompt_template or "") if name]
 
 
-def _as_messages(value: Any) -> list[Message] | None:
-    objects = _as_objects(value)
-    if objects and all("role" in each for each in objects):
-        # Parquet gives every message every key, with None where it has none.
-        return [{"content": ""} | {key: item for key, item in each.items() if item is not None} for each in objects]
-    if objects and isinstance(value, list):
-        raise InputError(f"a chat message needs a role and content, but has: {', '.join(objects[0])}")
-    return None
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _readable(cell: Any) -> str:
+    try:
+        messages = read_messages(cell)
+    except InputError:
+        messages = None
+    return " ".join((prompt_text(messages) if messages else as_text(cell)).split())

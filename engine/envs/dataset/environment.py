@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from html import escape
 from pathlib import Path
 from random import Random
@@ -11,6 +13,7 @@ from engine.envs.contract import (
     Environment,
     Episode,
     Fits,
+    KnownAnswer,
     Layer,
     Outcome,
     Problem,
@@ -19,23 +22,15 @@ from engine.envs.contract import (
     ScriptedPolicy,
     Split,
     as_text,
-    prompt_text,
 )
-from engine.envs.dataset.columns import PROMPT_NAMES, Columns, Example
-from engine.envs.dataset.loading import (
-    PREVIEW_ROWS,
-    column_names,
-    comparable,
-    image_files,
-    load,
-    read_rows,
-    read_sources,
-    with_verls_answer,
-)
-from engine.envs.dataset.options import DatasetOptions
+from engine.envs.dataset.columns import PROMPT_NAMES, Columns, column_names
+from engine.envs.dataset.examples import Example, ExampleReader, with_nested_columns
+from engine.envs.dataset.loading import PREVIEW_ROWS, Source, load, read_rows, read_sources, side_files
+from engine.envs.dataset.options import NONE, DatasetOptions
 from engine.envs.dataset.pictures import IMAGE_NAMES
+from engine.envs.dataset.splitting import twin_key
 from engine.envs.dataset.tables import newest_revision
-from engine.errors import blaming
+from engine.errors import InputError, blaming
 from engine.rewards.extraction import final_answer
 
 ROWS_SHOWN = 5
@@ -52,7 +47,7 @@ class Question(Episode):
     def __init__(self, example: Example) -> None:
         self.example = example
         self.answer, self.columns, self.prompt_was_text = example.answer, example.row, example.prompt_was_text
-        self.task = example.task
+        self.task, self.choices = example.task, example.choices
 
     def observe(self) -> Prompt:
         return self.example.prompt or ""
@@ -62,7 +57,7 @@ class Question(Episode):
         return Outcome({}, final_answer(reply.text)[-80:])
 
     def picture(self, reveal: bool) -> str:
-        return f"<p>Answer: {escape(as_text(self.answer))}</p>" if reveal and self.answer else ""
+        return f"<p>Answer: {escape(as_text(self.answer))}</p>" if reveal and self.answer is not None else ""
 
 
 class Dataset(Environment):
@@ -86,24 +81,40 @@ class Dataset(Environment):
             with blaming("env.path"):
                 return options.model_copy(update={"revision": options.revision or newest_revision(str(options.path))})
         # A held-out file is checked too, but the first file's spelling of the columns is the one kept.
-        first, *_ = read_sources(options, PREVIEW_ROWS)
-        return options.model_copy(update=first.columns.chosen())
+        return options.model_copy(update=self._first_rows[0].chosen)
+
+    @cached_property
+    def _first_rows(self) -> list[Source]:
+        return list(read_sources(self.options, PREVIEW_ROWS))
+
+    def _known_examples(self) -> list[Example]:
+        """Before `prepare`, a file's first rows. A Hub dataset's are known only once it has loaded."""
+        if self.examples or self.options.on_hub:
+            return self.examples
+        return [example for source in self._first_rows for example in source.examples]
+
+    def answers(self) -> Sequence[KnownAnswer]:
+        asked = (each for each in self._known_examples() if each.prompt is not None)
+        return [KnownAnswer(each.place, each.answer, each.choices) for each in asked if each.answer is not None]
 
     def gaps(self) -> Mapping[str, str]:
-        if self.options.on_hub and not self.examples:
-            return {}  # its columns are known only once it has loaded
-        examples = self.examples or next(read_sources(self.options, PREVIEW_ROWS)).examples
-        gaps = {}
-        if not self.options.answer_column and not any(each.answer for each in examples):
-            gaps["answers"] = f"Choose an answer column from: {', '.join(examples[0].row)}"
-        if not self.options.demonstration_column and not any(each.demonstration for each in examples):
+        examples, gaps = self._known_examples(), {}
+        if not examples:
+            return {}
+        # A column that is empty in the first rows may be filled further down.
+        is_sample = not self.examples and len(examples) >= PREVIEW_ROWS
+        answer_column = None if self.options.answer_column == NONE else self.options.answer_column
+        if all(each.answer is None for each in examples) and not (is_sample and answer_column):
+            choose = f"Choose an answer column from: {', '.join(examples[0].row)}"
+            gaps["answers"] = f"The column {answer_column} is empty" if answer_column else choose
+        if not any(each.demonstration for each in examples) and not (is_sample and self.options.demonstration_column):
             gaps["demonstrations"] = "Choose a demonstration column"
         return gaps
 
     @classmethod
     def side_files(cls, options: DatasetOptions) -> Sequence[Path]:
         with blaming("env.image_column"):
-            return image_files(options)
+            return side_files(options)
 
     def task_names(self) -> Sequence[str] | None:
         if self.options.task_column and not self.examples:
@@ -131,49 +142,59 @@ class Dataset(Environment):
         return Problem(self.splits[split][index])
 
     def identities(self, problem: Problem) -> set[str]:
-        """The row too, as another template or system prompt makes another prompt of it."""
+        """The row too, as other columns make another question of it."""
         example = self.examples[problem.seed]
         row = "\t".join(sorted(map(as_text, example.row.values())))
-        return {comparable(prompt_text(example.prompt or "")), comparable(row)}
+        return {twin_key(example.question), twin_key(row)}
 
     def reset(self, seed: int) -> Question:
         return Question(self.examples[seed])
 
     def episode_from_row(self, row: Mapping[str, Any]) -> Question:
-        """The line's own columns fix the problem, so the dataset is never read, and a prompt is optional."""
-        fields = {
-            name: value
-            for name, value in row.items()
-            if name not in ("completion", self.options.image_column, *IMAGE_NAMES)
-        }
-        fields = with_verls_answer(fields)
-        options = self.options.model_copy(
-            update={"demonstration_column": None, "group_column": None, "image_column": None, "task_column": None}
-        )
+        """The line's own columns fix the problem, and it needs only those that its layers read."""
+        unread = ("completion", self.options.image_column, *IMAGE_NAMES)
+        fields = with_nested_columns({name: value for name, value in row.items() if name not in unread})
+        unused = ("demonstration_column", "group_column", "task_column", "context_columns", "system_column")
+        options = self.options.model_copy(update=dict.fromkeys(unused) | {"image_column": NONE})
         prompt = options.prompt_column or PROMPT_NAMES[-1]  # the last guess, so that any other wins
-        names = [*fields] if prompt.casefold() in map(str.casefold, fields) else [*fields, prompt]
-        return Question(Columns(options, names).example(fields))
+        padded = fields if prompt.casefold() in map(str.casefold, fields) else fields | {prompt: ""}
+        columns = Columns(options, [padded])
+        if columns.choices and options.answer_format == "auto":
+            columns.answer_formats = self._answer_formats or columns.answer_formats
+        return Question(ExampleReader(columns, [padded]).read(fields))
+
+    @cached_property
+    def _answer_formats(self) -> list[str]:
+        """One row cannot show whether its answer counts options from 0 or from 1, but the data can."""
+        with suppress(InputError):
+            rows = read_rows(self.options, self.options.path, self.options.split, PREVIEW_ROWS)
+            columns = Columns(self.options, rows)
+            return columns.answer_formats if columns.choices else []
+        return []
 
     def scripted_policies(self) -> Mapping[str, ScriptedPolicy]:
-        answers = [self.examples[row].answer for row in self.splits["train"] if self.examples[row].answer]
-        if not answers:
+        answered = [self.examples[row] for row in self.splits["train"] if self.examples[row].answer is not None]
+        if not answered:
             return {}
 
         def random(question: Question, rng: Random) -> str:
-            return str(rng.choice(answers))
+            return self._right_reply(rng.choice(answered))
 
         def oracle(question: Question, rng: Random) -> str:
-            return question.example.demonstration or as_text(question.answer)
+            return question.example.demonstration or self._right_reply(question.example)
 
         return {"random": random, "oracle": oracle}
 
     def constant_replies(self, problems: Sequence[Problem]) -> Sequence[str]:
         """The commonest answers and, as they have the form that layers may ask for, demonstrations."""
         examples = [self.examples[problem.seed] for problem in problems]
-        answers = Counter(final_answer(each.answer) for each in examples if each.answer)
-        common = [answer for answer, _ in answers.most_common(COMMON_ANSWERS)]
-        shown = {final_answer(each.answer or ""): each.demonstration for each in examples if each.demonstration}
-        return list(dict.fromkeys([*common, *(shown[answer] for answer in common if answer in shown)]))
+        replies = [final_answer(self._right_reply(each)) for each in examples]
+        common = [reply for reply, _ in Counter(filter(None, replies)).most_common(COMMON_ANSWERS)]
+        shown = {reply: each.demonstration for reply, each in zip(replies, examples, strict=True) if each.demonstration}
+        return list(dict.fromkeys([*common, *(shown[reply] for reply in common if reply in shown)]))
+
+    def _right_reply(self, example: Example) -> str:
+        return as_text(example.answer)
 
     def demonstrated(self) -> Sequence[int]:
         return [index for index, row in enumerate(self.splits["train"]) if self.examples[row].demonstration]

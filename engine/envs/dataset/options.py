@@ -1,9 +1,12 @@
 from pathlib import Path
+from typing import Literal
 
 from pydantic import ValidationInfo, field_validator
 
 from engine.envs.contract import EnvOptions
 from engine.settings import setting
+
+NONE = "none"  # instead of a column's name, where one would be guessed
 
 
 class RowsOptions(EnvOptions):
@@ -18,7 +21,13 @@ class DatasetOptions(RowsOptions):
     )
     prompt_column: str | None = setting(None, "Prompt column", "Text or chat messages. Empty guesses.", widget="column")
     answer_column: str | None = setting(
-        None, "Answer column", "What layers compare with. Empty guesses.", widget="column"
+        None, "Answer column", "What layers compare with. Empty guesses; none is off.", widget="column"
+    )
+    context_columns: str | None = setting(
+        None,
+        "Context columns",
+        "Sent with the question, such as a passage. Commas go between them; none is off.",
+        widget="column",
     )
     demonstration_column: str | None = setting(
         None, "Demonstration column", "Good replies, for the warm start. Optional.", widget="column"
@@ -29,6 +38,25 @@ class DatasetOptions(RowsOptions):
         "Images, or their files’ names. Empty guesses; none is off.",
         widget="column",
         advanced=True,
+    )
+    choices_columns: str | None = setting(
+        None,
+        "Options columns",
+        "For multiple choice: a list of options, or a column for each. Empty guesses; none is off.",
+        widget="column",
+        advanced=True,
+    )
+    answer_format: Literal["auto", "label", "index_from_0", "index_from_1", "text"] = setting(
+        "auto", "Answer format", "How a multiple-choice answer names its option.", advanced=True
+    )
+    system_column: str | None = setting(
+        None, "System column", "A row’s own system prompt. Empty guesses; none is off.", widget="column", advanced=True
+    )
+    closing_turn: Literal["auto", "answer", "prefill"] = setting(
+        "auto", "Closing assistant turn", "Taken out as the answer, or kept as the reply’s opening.", advanced=True
+    )
+    prefill: str | None = setting(
+        None, "Prefill", "The opening of every reply, which the model goes on from.", widget="long", advanced=True
     )
     task_column: str | None = setting(
         None, "Task column", "Each value gets its own curves and sampling settings.", widget="column", advanced=True
@@ -43,7 +71,7 @@ class DatasetOptions(RowsOptions):
     test_fraction: float = setting(
         0.2,
         "Held-out share",
-        "For the test, up to 2,000 rows; a quarter as many validate.",
+        "For the test; a quarter as many validate.",
         ge=0,
         le=0.5,
         advanced=True,

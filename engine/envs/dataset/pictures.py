@@ -10,13 +10,13 @@ from typing import Any
 from PIL import Image as Pillow
 
 from engine.envs.contract import Message
+from engine.envs.dataset.options import NONE
 from engine.errors import InputError
 from engine.images import Image
 
 MARKER = "<image>"
 IMAGE_NAMES = ("images", "image")
-NO_IMAGES = "none"
-_OR_IGNORE = f"To ignore the column, set env.image_column to {NO_IMAGES}."
+_OR_IGNORE = f"To ignore the column, set env.image_column to {NONE}."
 
 
 def entries_of(cell: Any) -> list[Any]:
@@ -71,6 +71,28 @@ def with_images(messages: list[Message], images: list[Image]) -> list[Message]:
     for place, image in zip(places, images, strict=True):
         place["image"] = image
     return split
+
+
+def with_own_images(messages: list[Message], folder: Path | None, ignore: bool) -> list[Message]:
+    """For messages whose parts hold or name their images themselves."""
+    if all(isinstance(message["content"], str) for message in messages):
+        return messages
+    read = []
+    for message in messages:
+        content = message["content"]
+        if isinstance(content, list) and ignore:
+            content = "\n".join(part["text"] for part in content if part["type"] == "text")
+        elif isinstance(content, list):
+            content = [_with_image(part, folder) if part["type"] == "image" else part for part in content]
+        read.append(message | {"content": content})
+    return read
+
+
+def _with_image(part: dict[str, Any], folder: Path | None) -> dict[str, Any]:
+    entries = entries_of(part.get("image"))
+    if not entries:
+        raise InputError(f"its prompt has a place for an image, and no column gives one. {_OR_IGNORE}")
+    return {"type": "image", "image": image_of(entries[0], folder)}
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
