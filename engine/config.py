@@ -22,6 +22,9 @@ class RunConfig(Settings):
     adapter: str | None = setting(
         None, "Start from adapter", "A PEFT adapter's Hub id or folder, or a run's id. Optional."
     )
+    adapter_revision: str | None = setting(
+        None, "Adapter revision", "Of a Hub adapter. Empty fixes the newest at the start."
+    )
     check_adapter_base: bool = setting(
         True, "Check the adapter's base", "Refuse an adapter that was made for a model of another name."
     )

@@ -19,6 +19,7 @@ from engine.settings import suggest
 PRESETS = Path(__file__).parent / "presets"
 INPUT_KEYS = ("env.path", "env.test_path")
 PATH_KEYS = ("model", "adapter", *INPUT_KEYS)  # each a Hub id or a path
+REVISION_KEYS = {"model": "model_revision", "adapter": "adapter_revision", "env.path": "env.revision"}
 LENGTH_KEYS = tuple(f"train.{name}" for name in LENGTHS)
 
 
@@ -115,7 +116,17 @@ def _overridden(values: dict[str, Any], overrides: Sequence[str]) -> RunConfig:
     if changes.keys() & LENGTH_KEYS or restaged:
         # A new length replaces the old one, but a time budget stands until it is itself changed.
         values = {key: value for key, value in values.items() if key not in ("train.max_steps", "train.epochs")}
-    return parse_config(_nest(values | changes))
+    stale = stale_revisions(values, values | changes) - changes.keys()
+    return parse_config(_nest({key: value for key, value in (values | changes).items() if key not in stale}))
+
+
+def stale_revisions(before: Mapping[str, Any], after: Mapping[str, Any]) -> set[str]:
+    """The keys of revisions that stayed as they were, while what they are revisions of changed."""
+    stale = set()
+    for source, revision in REVISION_KEYS.items():
+        if before.get(source) != after.get(source) and before.get(revision) == after.get(revision):
+            stale.add(revision)
+    return stale
 
 
 def _parse_override(text: str) -> tuple[str, Any]:

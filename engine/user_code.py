@@ -2,12 +2,16 @@
 
 import ast
 import importlib.util
+import os
 import sys
 from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
 
 from engine.errors import InputError
+from engine.named_files import named_paths, string_literals
+from engine.runs.data_files import matching_files
+from engine.runs.opened_files import origins_of, watch_opened_files
 
 
 def reward_functions(source: str | bytes, name: str) -> list[str]:
@@ -40,9 +44,32 @@ def with_local_imports(file: Path) -> list[Path]:
 def import_file(file: Path) -> ModuleType:
     """Runs the file, so it is for a sandbox only."""
     sys.path.insert(0, str(file.parent))
+    _find_its_data(file)
     spec = importlib.util.spec_from_file_location(f"user_{file.stem}", file)
     if spec is None or spec.loader is None:
         raise InputError(f"{file.name} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _find_its_data(file: Path) -> None:
+    """A relative name means a file beside the code, as a run's copy of the code is far from where the app started."""
+    home = file.parent
+    named: set[str] = set()
+    literals: set[str] = set()
+    try:
+        modules = with_local_imports(file)
+    except (InputError, OSError):  # importing it gives the better message
+        modules = []
+    for module in modules:
+        named |= named_paths(module)
+        literals |= string_literals(module)
+    if origins_of(home):
+        os.chdir(home)
+        watch_opened_files(home, named, literals)
+        return
+    beside = {name for name in named if any(matching_files(home, name))}
+    only_here = {name for name in named - beside if any(matching_files(Path.cwd(), name))}
+    if beside and not only_here:
+        os.chdir(home)

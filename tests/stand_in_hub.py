@@ -25,6 +25,7 @@ class Repo:
     private: bool
     files: dict = field(default_factory=dict)
     commits: list = field(default_factory=list)  # the names that each added
+    earlier: dict = field(default_factory=dict)  # repositories as they were, by commit or tag
     # For a Space:
     secrets: dict = field(default_factory=dict)
     variables: dict = field(default_factory=dict)
@@ -36,6 +37,11 @@ class Repo:
     @property
     def sha(self):
         return hashlib.sha1(b"".join(name.encode() + data for name, data in self.files.copy().items())).hexdigest()
+
+    def replace_files(self, files):
+        """As a new commit does: the old one can still be asked for."""
+        self.earlier[self.sha] = Repo(self.private, self.files)
+        self.files = files
 
 
 class StandInHub(ThreadingHTTPServer):
@@ -75,6 +81,11 @@ class Handler(BaseHTTPRequestHandler):
                     repo = self.server.repos.get(arguments["repo"])
                     if repo is None or (repo.private and not signed_in):
                         return self.answer({"error": "Repository not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+                    revision = arguments.pop("revision", None)
+                    if repo.earlier and revision not in (None, "main", repo.sha):
+                        if revision not in repo.earlier:
+                            return self.answer({"error": "No revision"}, 404, {"X-Error-Code": "RevisionNotFound"})
+                        repo = repo.earlier[revision]
                     self.repo_id, arguments["repo"] = arguments["repo"], repo
                 with self.server.lock:
                     return action(self, **arguments)
@@ -213,13 +224,13 @@ ROUTES = {
     rf"/api/spaces/{REPO}/(?P<kind>secrets|variables)": Handler.settings,
     rf"/running/{REPO}": Handler.visit,
     rf"/api/{KIND}/{REPO}/super-squash/main": Handler.squash,
-    rf"/api/{KIND}/{REPO}(?:/revision/\w+)?": Handler.info,
-    rf"/api/(?:models|datasets)/{REPO}/tree/\w+/?": Handler.tree,
+    rf"/api/{KIND}/{REPO}(?:/revision/(?P<revision>\w+))?": Handler.info,
+    rf"/api/(?:models|datasets)/{REPO}/tree/(?P<revision>\w+)/?": Handler.tree,
     rf"/api/datasets/{REPO}/tree/\w+/.+": Handler.no_folder,
     rf"/api/datasets/{REPO}/paths-info/\w+": Handler.paths_info,
     rf"/api/{KIND}/{REPO}/preupload/main": Handler.preupload,
     rf"/api/{KIND}/{REPO}/commit/main": Handler.commit,
     rf"(?:/datasets|/spaces)?/{REPO}\.git/info/lfs/objects/batch": Handler.batch,
-    rf"(?:/datasets|/spaces)?/{REPO}/resolve/\w+/(?P<name>.+)": Handler.download,
+    rf"(?:/datasets|/spaces)?/{REPO}/resolve/(?P<revision>\w+)/(?P<name>.+)": Handler.download,
     r"/large/\w+": Handler.upload,
 }

@@ -26,6 +26,7 @@ from engine.hub.space import refuse_zero_gpu
 from engine.importing import importing
 from engine.preview import preview as preview_stages
 from engine.runs.engine_thread import EngineThread
+from engine.runs.provenance import check_unchanged
 from engine.runs.rollout_log import Filter, matching_rollouts
 from engine.runs.run import Run
 from engine.runs.status import Status
@@ -55,6 +56,8 @@ def resume(run_id: str) -> int:
     store = RunStore()
     run = store.get(run_id)
     if run.status().state != "queued":
+        if run.has_begun:
+            check_unchanged(run)  # the worker would too, and this leaves the run as it is
         run.resume()
     return _see_through(store, [run])
 

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 # A vision tower is frozen and runs once an image, so there is little to save there and accuracy to lose.
 KEPT_WHOLE = ["lm_head", "model.visual", "model.vision_model", "model.connector"]
 WEIGHTS_SHARE = 0.5  # of the device's memory, above which auto quantises
+FOUR_BITS = "bitsandbytes, 4 bits"
+EXPANDED_ON_LOAD = ("fp8", "mxfp4")  # their kernels have no gradient, and transformers can turn them into plain weights
 
 
 def four_bit_arguments(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -21,6 +23,30 @@ def four_bit_arguments(dtype: torch.dtype, device: torch.device) -> dict[str, An
     )
     place = torch.cuda.current_device() if device.type == "cuda" else device.type
     return {"quantization_config": config, "device_map": {"": place}}
+
+
+def stored_quantization(config: PreTrainedConfig) -> str | None:
+    """How a checkpoint's weights are stored, unless they are plain numbers."""
+    settings = getattr(config, "quantization_config", None)
+    if not settings:
+        return None
+    if settings.get("load_in_4bit"):
+        return FOUR_BITS
+    if settings.get("load_in_8bit"):
+        return "bitsandbytes, 8 bits"
+    return str(settings.get("quant_method", "by an unknown method"))
+
+
+def dequantised(model: PreTrainedModel) -> PreTrainedModel:
+    """With plain weights, which can be merged into and saved."""
+    for weight in model.parameters():
+        if state := getattr(weight, "quant_state", None):
+            state.dtype = torch.float32  # or each value is rounded to the type that the checkpoint was made from
+    if getattr(model, "hf_quantizer", None):
+        model = model.dequantize()
+    # Saving undoes each step that loading took, and would try to quantise again. None leaves the architecture's own.
+    model._weight_conversions = None
+    return model
 
 
 def is_quantised(model: PreTrainedModel) -> bool:

@@ -13,6 +13,7 @@ from engine.config_files import INPUT_KEYS, load_config, override, settings_of, 
 from engine.errors import InputError, blaming
 from engine.runs.choices import ModelChoice, checkpoint_names, choose, outside_choice
 from engine.runs.inputs import name_by_content
+from engine.runs.provenance import check_unchanged, provenance_of
 from engine.runs.run import Run
 from engine.runs.store import RunStore
 from engine.settling import check_source
@@ -67,6 +68,12 @@ class Comparison:
     def models(self) -> dict[str, Model]:
         """Any other name is a scripted policy's, which only the task can tell."""
         return {name: model for name in self.names if (model := self._model(name))}
+
+    def check_sources_unchanged(self) -> None:
+        """Of every run that lends it a model or a task."""
+        runs = [self.run, *(model.run for model in self.models.values()), *map(self._store.find, self.other_tasks)]
+        for run in dict.fromkeys(filter(None, runs)):
+            check_unchanged(run)
 
     def task_configs(self) -> dict[str, RunConfig]:
         """The other tasks' own data, rewards and sampling, with this evaluation's model and settings."""
@@ -129,7 +136,11 @@ def weights_key(model: Model) -> list[str | None]:
     """The same wherever the store is moved to."""
     if model.run and model.trained_weights:
         return [model.run.config.model, Path(model.trained_weights).relative_to(model.run.folder.parent).as_posix()]
-    return [model.choice.model, model.choice.adapter]
+    key = [model.choice.model, model.choice.adapter]
+    files = provenance_of(model.run).model_files if model.run else None
+    if model.choice.revision or files:  # two runs may have met different weights under one name
+        key.append(model.choice.revision or digest(files))
+    return key
 
 
 def digest(parts: Any) -> str:

@@ -28,6 +28,8 @@ def stored_evaluation(run: Run, checkpoint: str = "trained") -> Evaluation | Non
 
 
 def reusable_evaluation(comparison: Comparison) -> Evaluation | None:
+    """Every request to evaluate starts here, so it also refuses one whose models or data have changed."""
+    comparison.check_sources_unchanged()
     if not all(model.run for model in comparison.models.values()):
         return None
     evaluation = read_evaluation(comparison.result_file)

@@ -4,25 +4,30 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from huggingface_hub import constants, model_info, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, RevisionNotFoundError
 from tqdm.auto import tqdm
 
-FILES = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
+from engine.errors import InputError
+
+FILES = ["*.json", "model*.safetensors", "adapter_model.safetensors", "*.model", "*.txt", "*.jinja"]
 ANSWER_SECONDS = 20
 
 
-def download_model(name: str, on_bytes: Callable[[int, int], None]) -> bool:
-    """`on_bytes` gets the bytes fetched and the bytes known to be needed so far.
+class Download(NamedTuple):
+    folder: Path
+    hub_is_dead: bool  # so the files had to come from the cache
 
-    Returns whether the Hub is dead, so that the model had to come from the cache.
-    """
-    if Path(name).is_absolute():
-        return False
+    @property
+    def commit(self) -> str:
+        return self.folder.name
 
+
+def download_model(name: str, on_bytes: Callable[[int, int], None], revision: str | None = None) -> Download:
+    """A Hub model or adapter. `on_bytes` gets the bytes fetched and the bytes known to be needed so far."""
     fetching = True  # a bar draws itself once more when it is collected, by then in another phase
 
     class Progress(tqdm):
@@ -36,11 +41,28 @@ def download_model(name: str, on_bytes: Callable[[int, int], None]) -> bool:
             return True
 
     is_dead = _hub_is_dead(name)
-    snapshot_download(
-        name, allow_patterns=FILES, ignore_patterns=["*/*"], tqdm_class=Progress, local_files_only=is_dead
-    )
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=FILES,
+            ignore_patterns=["*/*"],
+            tqdm_class=Progress,
+            local_files_only=is_dead or constants.HF_HUB_OFFLINE,
+        )
+    except RevisionNotFoundError:
+        raise InputError(f"{name} has no revision {revision} on the Hub.") from None
     fetching = False
-    return is_dead
+    return Download(Path(folder), is_dead)
+
+
+def local_folder(source: str, revision: str | None) -> str:
+    """Where a model or an adapter is on this machine, once a worker has downloaded it."""
+    if Path(source).is_absolute() or revision is None:
+        return source
+    return snapshot_download(
+        source, revision=revision, allow_patterns=FILES, ignore_patterns=["*/*"], local_files_only=True
+    )
 
 
 def work_offline() -> None:

@@ -13,25 +13,34 @@ from transformers import (
 )
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from engine.backends.quantization import WEIGHTS_SHARE, four_bit_arguments, keep_trainable
-from engine.backends.support import asked_for
+from engine.backends.quantization import (
+    EXPANDED_ON_LOAD,
+    FOUR_BITS,
+    WEIGHTS_SHARE,
+    four_bit_arguments,
+    keep_trainable,
+    stored_quantization,
+)
+from engine.backends.support import asked_for, check_backends
 from engine.config import RunConfig
 from engine.errors import InputError
 from engine.models.attention import IMPLEMENTATION, why_not_fast
 from engine.models.compiling import set_compiling
 from engine.models.devices import choose_device, choose_dtype, total_memory
-from engine.models.encoding import load_encoder
+from engine.models.encoding import Encoder, load_encoder
 from engine.models.policy import Policy
 from engine.models.vision import Vision
 from engine.runs.run import Run
 
 
-def load_base(name: str, device: str = "auto", precision: str = "auto", quantization: str = "none") -> Policy:
+def load_base(
+    name: str, device: str = "auto", precision: str = "auto", quantization: str = "none", revision: str | None = None
+) -> Policy:
     """The frozen model, with dropout off and none of its checkpoint's sampling settings."""
     target = choose_device(device)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours seldom repeat
-    config, encoder = AutoConfig.from_pretrained(name, trust_remote_code=False), load_encoder(name)
-    weight_files(name, config)
+    config, encoder = load_model_config(name, revision), load_encoder(name, revision)
+    weight_files(name, config, revision)
     text_config = config.get_text_config() if encoder.images else config
     for key, value in text_config.to_dict().items():
         if key.endswith(("dropout", "pdrop")) and isinstance(value, float):
@@ -40,29 +49,57 @@ def load_base(name: str, device: str = "auto", precision: str = "auto", quantiza
     if plain_reason and encoder.images:
         raise InputError(f"model: images need the shared-prefix path, and {plain_reason}.")
     dtype = choose_dtype(precision, target)
+    stored = stored_quantization(config)
+    if stored == FOUR_BITS:  # the run's precision governs, and not the checkpoint's
+        config.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
+    elif stored in EXPANDED_ON_LOAD:
+        config.quantization_config["dequantize"] = True
     model = (AutoModelForImageTextToText if encoder.images else AutoModelForCausalLM).from_pretrained(
         name,
+        revision=revision,
         config=config,
         dtype=dtype,
         attn_implementation=None if plain_reason else IMPLEMENTATION,
         trust_remote_code=False,
         use_safetensors=True,
-        **four_bit_arguments(dtype, target) if quantization == "4bit" else {},
+        **four_bit_arguments(dtype, target) if quantization == "4bit" and not stored else {},
     )
     model.requires_grad_(False).to(target)
     keep_trainable(model)
-    model.generation_config = GenerationConfig(
-        bos_token_id=encoder.tokenizer.bos_token_id, eos_token_id=sorted(encoder.stop_ids)
-    )
+    model.generation_config = generation_settings(encoder)
     return Policy(model, encoder, plain_reason, Vision(model, encoder.images) if encoder.images else None)
+
+
+def load_model_config(name: str, revision: str | None) -> PreTrainedConfig:
+    return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def generation_settings(encoder: Encoder) -> GenerationConfig:
+    """With which `generate` ends a reply where training does."""
+    return GenerationConfig(bos_token_id=encoder.tokenizer.bos_token_id, eos_token_id=sorted(encoder.stop_ids))
 
 
 def load_for_run(run: Run) -> Policy:
     """The base as the run trains on it. A run that auto gave 4 bits has that written into its config."""
     config = run.config
     set_compiling(config.torch_compile)
-    base = load_base(config.model, config.device, config.precision, config.quantization)
+    base = load_base(config.model, config.device, config.precision, config.quantization, config.model_revision)
     return base.with_template(config.env.template_arguments)
+
+
+def check_stored_quantization(config: RunConfig) -> None:
+    """Refuse now a checkpoint that could not be trained, or whose adapter could never be merged."""
+    stored = stored_quantization(load_model_config(config.model, config.model_revision))
+    if stored is None or stored in EXPANDED_ON_LOAD:
+        return
+    if stored != FOUR_BITS:
+        raise InputError(
+            f"model: {config.model} is stored quantised ({stored}), and an adapter cannot be merged into that. Use the "
+            'model that it was made from, with quantization = "4bit" if memory is short.'
+        )
+    if config.lora.all_weights:
+        raise InputError(f"lora.all_weights: {config.model} is stored in 4 bits, which cannot be trained. Use LoRA.")
+    check_backends(config.model_copy(update={"quantization": "4bit"}))
 
 
 def needs_four_bits(config: RunConfig) -> bool:
@@ -70,18 +107,18 @@ def needs_four_bits(config: RunConfig) -> bool:
     device = choose_device(config.device)
     if config.lora.all_weights or device.type == "mps" or "vllm" in asked_for(config):
         return False
-    model_config = AutoConfig.from_pretrained(config.model, trust_remote_code=False)
-    stored = sum(file.stat().st_size for file in weight_files(config.model, model_config))
+    model_config = load_model_config(config.model, config.model_revision)
+    stored = sum(file.stat().st_size for file in weight_files(config.model, model_config, config.model_revision))
     loaded = stored * choose_dtype(config.precision, device).itemsize / (model_config.dtype or torch.float32).itemsize
     is_quantised_already = hasattr(model_config, "quantization_config")
     return not is_quantised_already and loaded > WEIGHTS_SHARE * total_memory(device)
 
 
-def weight_files(name: str, config: PreTrainedConfig) -> list[Path]:
+def weight_files(name: str, config: PreTrainedConfig, revision: str | None = None) -> list[Path]:
     """Refuses pickles. Even with use_safetensors, transformers has the Hub convert them, or follows an index."""
 
     def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
     own = getattr(config, "transformers_weights", None)
     first = find(own) if own else find(SAFE_WEIGHTS_NAME) or find(SAFE_WEIGHTS_INDEX_NAME)

@@ -18,11 +18,14 @@ class ModelChoice(NamedTuple):
     from_elsewhere: bool = False  # the adapter is no run's
     check_base: bool = False
     quantization: str = "none"
+    revision: str | None = None  # of a Hub model
+    run_folder: Path | None = None  # of the run whose base model this needs, as it was then
 
 
 def base_choice(config: RunConfig) -> ModelChoice:
     label = f"Base: {config.model}, no adapter"
     choice = ModelChoice(config.model, None, config.device, config.precision, config.env.template_arguments, label)
+    choice = choice._replace(revision=config.model_revision)
     return choice._replace(quantization="4bit") if config.quantization == "4bit" else choice
 
 
@@ -54,7 +57,7 @@ def step_named(run: Run, name: str) -> int:
 
 def choose(run: Run, name: str) -> ModelChoice:
     config = run.config
-    base = base_choice(config)
+    base = _base_of(run)
     if name == "base":
         return base
     if name == "start" and run.start_adapter.exists():
@@ -67,5 +70,10 @@ def choose(run: Run, name: str) -> ModelChoice:
 
 
 def _with_weights(run: Run, folder: Path) -> ModelChoice:
-    base = base_choice(run.config)
-    return base._replace(model=str(folder)) if run.config.lora.all_weights else base._replace(adapter=str(folder))
+    if run.config.lora.all_weights:
+        return base_choice(run.config)._replace(model=str(folder), revision=None)
+    return _base_of(run)._replace(adapter=str(folder))
+
+
+def _base_of(run: Run) -> ModelChoice:
+    return base_choice(run.config)._replace(run_folder=run.folder)

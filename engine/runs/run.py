@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
 
 from engine.config import RunConfig
-from engine.config_files import stored_config
+from engine.config_files import store_setting, stored_config
 from engine.envs.dataset.options import RowsOptions
 from engine.errors import DiskFull, InputError
 from engine.runs.files import LEFTOVERS, discard, read_records, write_text
@@ -43,6 +43,16 @@ class Run:
         if version < FORMAT_VERSION and isinstance(config.env, RowsOptions):
             return config.model_copy(update={"env": config.env.model_copy(update={"run_format": version})})
         return config
+
+    def fix_setting(self, key: str, value: str) -> None:
+        """Write in what was left to the run's start, like a model's revision."""
+        store_setting(self.folder / "config.toml", key, value)
+        vars(self).pop("config", None)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has saved weights, which tie it to its base model."""
+        return self.start_adapter.exists() or bool(self.checkpoints("warm_start"))
 
     @property
     def damage(self) -> str:

@@ -6,9 +6,9 @@ from peft import LoraConfig, PeftConfig
 from engine.backends.quantization import is_quantised
 from engine.backends.support import FANCY_ADAPTERS, IMAGES, check_backends, chosen_sampler, refuse_if_lacking
 from engine.config import RunConfig
-from engine.config_files import store_setting
 from engine.evaluation.held_out import evaluation_size
-from engine.models.loading import load_for_run, needs_four_bits
+from engine.models.download import local_folder
+from engine.models.loading import check_stored_quantization, load_for_run, needs_four_bits
 from engine.models.policy import Policy
 from engine.runs.run import Run
 from engine.settling import check_gaps
@@ -19,10 +19,11 @@ from engine.training.reporter import Reporter
 def fix_quantization(reporter: Reporter) -> None:
     """Auto chooses before anything is trained, and never again: an adapter belongs with the weights that it met."""
     run = reporter.run
-    has_begun = run.start_adapter.exists() or run.checkpoints("warm_start")
-    if run.config.quantization == "auto" and not has_begun and needs_four_bits(run.config):
-        store_setting(run.folder / "config.toml", "quantization", "4bit")
-        reporter.run = Run(run.folder)
+    if run.has_begun:
+        return
+    check_stored_quantization(run.config)
+    if run.config.quantization == "auto" and needs_four_bits(run.config):
+        run.fix_setting("quantization", "4bit")
 
 
 def load_for(reporter: Reporter, task: Task) -> Policy:
@@ -36,10 +37,17 @@ def load_for(reporter: Reporter, task: Task) -> Policy:
     base = load_for_run(reporter.run)
     if base.vision:
         refuse_if_lacking(config, IMAGES)
-    if config.adapter and not config.lora.all_weights and not _is_plain_lora(config.adapter):
+    if config.adapter and not config.lora.all_weights and not _is_plain_lora(_first_adapter(reporter.run)):
         refuse_if_lacking(config, FANCY_ADAPTERS)
     reporter.record_setup(_describe(config, base))
     return base
+
+
+def _first_adapter(run: Run) -> str:
+    """The run's own copy, once it has one: the original may be gone by then."""
+    if run.start_adapter.exists():
+        return str(run.start_adapter)
+    return local_folder(str(run.config.adapter), run.config.adapter_revision)
 
 
 def _is_plain_lora(adapter: str) -> bool:
@@ -53,7 +61,7 @@ def _describe(config: RunConfig, base: Policy) -> dict[str, str]:
     scaling = " with loss scaling" if dtype == torch.float16 else ""
     setup = {"device": base.device.type, "precision": str(dtype).removeprefix("torch.") + scaling}
     if is_quantised(base.model):
-        setup["quantization"] = "4-bit NF4"
+        setup["quantization"] = f"4-bit {base.model.config.quantization_config.bnb_4bit_quant_type.upper()}"
     if config.train.optim == "adamw_8bit":
         setup["optimiser"] = "8-bit AdamW"
     if backend.trainer == "unsloth":

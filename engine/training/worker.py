@@ -7,19 +7,18 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from engine.errors import DiskFull, Stopped
 from engine.failures import explain
 from engine.importing import importing
 from engine.keeper import start_keeper
-from engine.models.download import download_model, work_offline
 from engine.processes import kill_descendants, wait_for_parent_to_leave
 from engine.runs.run import Run
 from engine.runs.status import Failure, Progress, State
 from engine.sandbox import abandon_slow_calls
 from engine.training.reporter import Reporter
+from engine.training.sources import fix_sources
 
 PHASES_THAT_SAVE = ("warm_start", "grpo")
 CLOSED = Failure(cause="GRPO Lab was closed during the run.", remedy="Resume: no training step was lost.")
@@ -41,9 +40,7 @@ def work(reporter: Reporter, job: Callable[[Reporter], None] = _train) -> None:
         try:
             run.clear_leftovers()
             reporter.report("downloading")
-            if download_model(run.config.model, partial(reporter.report, "downloading")):
-                work_offline()
-                reporter.record_notes(["The Hub did not answer, so the model came from the cache."])
+            fix_sources(reporter)
             reporter.report("loading")
             job(reporter)
         except Stopped:

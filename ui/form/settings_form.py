@@ -6,7 +6,7 @@ from typing import Any
 import gradio as gr
 
 from engine.config import RunConfig
-from engine.config_files import config_from_keys, settings_of
+from engine.config_files import REVISION_KEYS, config_from_keys, settings_of, stale_revisions
 from engine.envs.registry import ENVIRONMENTS
 from engine.errors import ConfigError, LabError
 from engine.rewards.registry import BUILT_IN, LayerOptions
@@ -35,6 +35,7 @@ class SettingsForm:
         self.initial = settings_of(initial)
         self.fields: list[Field] = []
         self.panels: dict[str, gr.Column] = {}  # by the environment or built-in layer that each belongs to
+        self.filled = gr.State({})  # the sources and revisions that a preset or a clone last put in
         self.specs = specs_of(RunConfig, "")
         for section in SECTIONS:
             self.specs |= specs_of(type(getattr(initial, section)), f"{section}.")
@@ -92,12 +93,13 @@ class SettingsForm:
 
     @property
     def inputs(self) -> set[Any]:
-        return {field.component for field in self.fields} | self.own_layers.inputs | {self.stages.table}
+        return {field.component for field in self.fields} | self.own_layers.inputs | {self.stages.table, self.filled}
 
     @property
     def outputs(self) -> list[Any]:
         folds = dict.fromkeys(fold for field in self.fields for fold in field.folds)
-        return [*(field.component for field in self.fields), *folds, *self.own_layers.outputs, self.stages.table]
+        components = [field.component for field in self.fields]
+        return [*components, *folds, *self.own_layers.outputs, self.stages.table, self.filled]
 
     def in_use(self, values: Mapping[Any, Any]) -> list[Field]:
         owners = (None, values[self.env_choice], *values[self.built_in])
@@ -112,6 +114,8 @@ class SettingsForm:
             is_blank = value is None or (isinstance(value, str) and not value.strip())
             if field.component is not self.built_in and not is_blank:
                 given[field.key] = value.strip() if isinstance(value, str) and field.widget != "long" else value
+        for key in stale_revisions(values[self.filled] or {}, given):
+            given.pop(key, None)
         config = config_from_keys(given | self.own_layers.read(values) | self.stages.read(values))
         return self.context.store.with_runs_adapter(config)
 
@@ -125,6 +129,7 @@ class SettingsForm:
         needs_setting_up = {} if config.rewards else {self.task_fold, self.layers_fold}
         return (
             updates
+            | {self.filled: {key: values.get(key) for key in (*REVISION_KEYS, *REVISION_KEYS.values())}}
             | self.stages.filled_with(settings_of(config)["stages"])
             | {fold: gr.update(open=True) for fold in needs_setting_up}
         )
