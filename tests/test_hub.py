@@ -27,7 +27,14 @@ def test_a_push_is_private_and_complete_and_leaks_no_path_or_token(finished_run,
     assert repo.private
     assert repo.files.keys() == {
         *("adapter_config.json", "adapter_model.safetensors", "tokenizer.json", "tokenizer_config.json"),
-        *("chat_template.jinja", "grpo_lab_config.toml", "metrics.jsonl", "curves.png", "README.md"),
+        *(
+            "chat_template.jinja",
+            "grpo_lab_config.toml",
+            "metrics.jsonl",
+            "curves.png",
+            "generation_config.json",
+            "README.md",
+        ),
         *(".gitattributes", "grpo_lab_export.json"),
     }
     assert (

@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 from engine.config_files import to_toml, without_local_paths
 from engine.evaluation.result import Evaluation
 from engine.hub.manifest import Manifest
+from engine.runs.provenance import provenance_of
 from engine.runs.run import Run
 
 CONFIG_FILE = "grpo_lab_config.toml"
@@ -69,7 +70,25 @@ grpo-lab train {CONFIG_FILE}
 {_fenced(to_toml(config), "toml")}
 
 </details>
+
+{_provenance(run)}
 """
+
+
+def _provenance(run: Run) -> str:
+    config, provenance = run.config, provenance_of(run)
+    lines = []
+    if config.model_revision:
+        lines.append(f"The base model's revision is {as_text(config.model_revision)}.")
+    if config.adapter_revision:
+        lines.append(f"The starting adapter's revision is {as_text(config.adapter_revision)}.")
+    if provenance.model_files:
+        listing = "\n".join(f"{digest}  {name}" for name, digest in provenance.model_files.items())
+        lines.append(f"The base model's files, for `sha256sum --check`:\n\n{_fenced(listing, 'text')}")
+    if provenance.versions:
+        libraries = [f"{name} {' then '.join(versions)}" for name, versions in provenance.versions.items()]
+        lines.append(f"Library versions: {as_text(', '.join(libraries))}.")
+    return "\n\n".join(lines)
 
 
 def _fenced(code: str, language: str) -> str:
@@ -79,6 +98,9 @@ def _fenced(code: str, language: str) -> str:
 
 
 def _evaluation(evaluation: Evaluation) -> str:
+    # A constant reply is a cell of the person's data, or a model's reply to one.
+    policies = {name: score.model_copy(update={"reply": None}) for name, score in evaluation.policies.items()}
+    evaluation = evaluation.model_copy(update={"policies": policies})
     header, *rows = ([as_text(cell) for cell in row] for row in evaluation.table())
     table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
     credits = "\n".join(f"- {as_text(name)}: {gain}" for name, gain in evaluation.credits().items())

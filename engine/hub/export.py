@@ -9,6 +9,7 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from engine.backends.quantization import dequantised
 from engine.config_files import to_toml, without_local_paths
 from engine.errors import WorkError
 from engine.evaluation.result import Evaluation
@@ -17,10 +18,13 @@ from engine.hub.card import CONFIG_FILE, CURVES_FILE, write_card
 from engine.hub.curves_image import save_curves
 from engine.hub.example_prompt import example_prompt
 from engine.hub.manifest import MANIFEST_FILE, Fidelity, Manifest
+from engine.hub.public_curves import PublicCurves
 from engine.hub.reloading import Probe, load_plainly
-from engine.hub.snippet import loading_code, prompt_code, sampling_code
+from engine.hub.snippet import Base, loading_code, prompt_code, sampling_code
+from engine.models.encoding import Encoder
+from engine.models.loading import generation_settings
 from engine.runs.choices import step_named, trained_steps
-from engine.runs.curves import charts_of
+from engine.runs.provenance import check_unchanged
 from engine.runs.run import Run
 
 MODEL_WEIGHTS = "model*.safetensors*"
@@ -38,6 +42,7 @@ def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained", merg
     `repo_id` is what the card's code loads. After an error the folder holds nothing worth keeping.
     """
     step = step_named(run, name)
+    check_unchanged(run)
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(scratch) / "weights"  # a copy, as a run in progress may prune the checkpoint
         shutil.copytree(run.checkpoints()[step], weights, ignore=shutil.ignore_patterns("*.pt", "*.pth"))
@@ -46,6 +51,7 @@ def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained", merg
         probe.encoder.save(folder)
         _edit_json(folder / "tokenizer_config.json", {})
         dtype, fidelity, too_coarse = (_save_merged if merged else _save_as_trained)(probe, weights, run, folder)
+        _stop_as_in_training(probe.encoder, folder)
     if not fidelity.is_faithful:
         raise WorkError(f"The export is not the trained model, so nothing was kept: {fidelity}.")
     manifest = Manifest(run=run.id, step=step, merged=merged, dtype=dtype, fidelity=fidelity, too_coarse=too_coarse)
@@ -55,8 +61,9 @@ def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained", merg
 
 def _describe(run: Run, folder: Path, repo_id: str, manifest: Manifest, probe: Probe) -> None:
     config, encoder = without_local_paths(run.config), probe.encoder
+    base = None if manifest.merged or config.lora.all_weights else probe.base._replace(name=config.model)
     code = [
-        loading_code(encoder, repo_id, None if manifest.merged or config.lora.all_weights else config),
+        loading_code(encoder, repo_id, base),
         prompt_code(encoder, example_prompt(run.config, probe.has_image)),
         sampling_code(encoder, config),
     ]
@@ -65,16 +72,33 @@ def _describe(run: Run, folder: Path, repo_id: str, manifest: Manifest, probe: P
     texts = {"README.md": card, CONFIG_FILE: to_toml(config), MANIFEST_FILE: manifest.model_dump_json(indent=2)}
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    shutil.copyfile(run.metrics_log(), folder / run.metrics_log().name)
-    save_curves(charts_of(run), folder / CURVES_FILE)
+    public = PublicCurves(run)
+    public.write_metrics(folder / run.metrics_log().name)
+    save_curves(public.charts(), folder / CURVES_FILE)
+
+
+def _stop_as_in_training(encoder: Encoder, folder: Path) -> None:
+    """Training stops at the tokenizer's end token and at the checkpoint's. Most loaders read only one file of them."""
+    settings = generation_settings(encoder)
+    settings.pad_token_id = encoder.tokenizer.pad_token_id
+    settings.save_pretrained(folder)
+    if not (folder / "config.json").exists():
+        return
+    config = json.loads((folder / "config.json").read_bytes())
+    text_config, end_of_turn = config.get("text_config", config), encoder.encode_reply("")[-1]
+    declared = text_config.get("eos_token_id")
+    if end_of_turn not in (declared if isinstance(declared, list) else [declared]):
+        text_config["eos_token_id"] = end_of_turn
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def _save_as_trained(probe: Probe, weights: Path, run: Run, folder: Path) -> Saved:
     for file in (file for pattern in WEIGHTS for file in weights.glob(pattern)):
         shutil.copyfile(file, folder / file.name)
-    base = None if run.config.lora.all_weights else run.config
+    base = None if run.config.lora.all_weights else probe.base
     if base:
-        _edit_json(folder / "adapter_config.json", {"base_model_name_or_path": without_local_paths(base).model})
+        origin = {"base_model_name_or_path": without_local_paths(run.config).model, "revision": base.revision}
+        _edit_json(folder / "adapter_config.json", origin)
     return "float32", probe.fidelity_of(str(folder), base), {}
 
 
@@ -100,10 +124,11 @@ def _save_merged(probe: Probe, weights: Path, run: Run, folder: Path) -> Saved:
 def _merged(probe: Probe, weights: Path, run: Run) -> PreTrainedModel:
     """In fp32, so that each weight is rounded once. A 4-bit base gives the values that the adapter was trained on."""
     if run.config.lora.all_weights:
-        return load_plainly(probe.encoder, str(weights), "float32")
-    base = load_plainly(probe.encoder, run.config.model, "float32", run.config.quantization)
-    if getattr(base, "hf_quantizer", None):
-        base = base.dequantize()
+        return load_plainly(probe.encoder, Base(str(weights)), "float32")
+    base = load_plainly(probe.encoder, probe.base, "float32")
+    if probe.base.stored_quantization or probe.base.quantization == "4bit":
+        base = dequantised(base)
+    base.generation_config = generation_settings(probe.encoder)  # transformers refuses to save some checkpoints' own
     return PeftModel.from_pretrained(base, str(weights)).merge_and_unload()
 
 
@@ -113,6 +138,6 @@ def _evaluation_of(run: Run, step: int) -> Evaluation | None:
     return next(filter(None, (stored_evaluation(run, name) for name in names)), None)
 
 
-def _edit_json(path: Path, changes: dict[str, str]) -> None:
+def _edit_json(path: Path, changes: dict[str, str | None]) -> None:
     kept = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in PATH_KEYS}
     path.write_text(json.dumps(kept | changes, indent=2), encoding="utf-8")

@@ -18,6 +18,7 @@ from engine.hub.manifest import MANIFEST_FILE, Manifest
 from engine.importing import importing
 from engine.processes import start_module, wait_for_parent_to_leave
 from engine.runs.choices import step_named
+from engine.runs.provenance import check_unchanged
 from engine.runs.run import Run
 from engine.runs.status import Failure
 from engine.runs.store import RunStore
@@ -30,12 +31,18 @@ def default_name(run: Run, merged: bool) -> str:
     return f"grpo-{run.id}{'-merged' if merged else ''}"
 
 
+def check_exportable(run: Run, checkpoint: str) -> None:
+    """Before a folder or a repository is made for it."""
+    step_named(run, checkpoint)
+    check_unchanged(run)
+
+
 @contextmanager
 def exported(
     run: Run, repo_id: str, checkpoint: str, merged: bool, within: Path | None = None
 ) -> Iterator[tuple[Path, Manifest]]:
     """A checked export, in a folder that lasts for the block."""
-    step_named(run, checkpoint)
+    check_exportable(run, checkpoint)
     with _disk_errors(), tempfile.TemporaryDirectory(prefix=".exporting-", dir=within) as scratch:
         folder = Path(scratch) / "export"
         with _one_at_a_time:
@@ -44,7 +51,7 @@ def exported(
 
 
 def export_to_folder(run: Run, target: Path, checkpoint: str = "trained", merged: bool = False) -> Manifest:
-    step_named(run, checkpoint)
+    check_exportable(run, checkpoint)
     target = empty_folder(target)
     with exported(run, target.name, checkpoint, merged, within=target) as (folder, manifest):
         move_into(folder, target)

@@ -9,10 +9,9 @@ from pydantic import ValidationError
 
 from engine.errors import InputError
 from engine.hub.client import NeedsConsent, check_repo_id, commit, connect, hub_errors, some_of
-from engine.hub.exporter import exported
+from engine.hub.exporter import check_exportable, exported
 from engine.hub.folders import files_in
 from engine.hub.manifest import MANIFEST_FILE, Manifest
-from engine.runs.choices import step_named
 from engine.runs.run import Run
 
 # What a loader would pick up, if another model left it beside ours.
@@ -34,7 +33,7 @@ def push_run(
 ) -> tuple[str, Manifest]:
     """Returns the repository's URL. Without `replace`, raises NeedsConsent if it holds something else."""
     check_repo_id(repo_id, "my-adapter")
-    step_named(run, checkpoint)
+    check_exportable(run, checkpoint)
     api = connect("Pushing", token)
     with hub_errors(repo_id, "Push again."):
         repo = api.create_repo(repo_id, private=private, exist_ok=True)

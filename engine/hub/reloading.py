@@ -10,14 +10,14 @@ import torch
 import transformers
 from torch import Tensor
 
-from engine.config import RunConfig
+from engine.backends.quantization import stored_quantization
 from engine.errors import WorkError
 from engine.hub.example_prompt import example_prompt
 from engine.hub.manifest import Fidelity
-from engine.hub.snippet import loading_code, model_code, prompt_code, reader_name
+from engine.hub.snippet import Base, loading_code, model_code, prompt_code, reader_name
 from engine.models.adapters import with_adapter
 from engine.models.encoding import Encoder, load_encoder
-from engine.models.loading import load_base
+from engine.models.loading import load_base, load_model_config
 from engine.runs.choices import choose
 from engine.runs.rollout_log import step_rollouts
 from engine.runs.run import Run
@@ -26,8 +26,8 @@ PROMPT_CHARACTERS = 300
 REPLY_TOKENS = 64
 
 
-def load_plainly(encoder: Encoder, source: str, dtype: str, quantization: str = "none") -> Any:
-    return _run(model_code(encoder, source, dtype, quantization), transformers=transformers)["model"]
+def load_plainly(encoder: Encoder, base: Base, dtype: str) -> Any:
+    return _run(model_code(encoder, base, dtype), transformers=transformers)["model"]
 
 
 class Probe:
@@ -35,7 +35,10 @@ class Probe:
 
     def __init__(self, run: Run, step: int, weights: Path) -> None:
         config = run.config
-        self.encoder = encoder = load_encoder(config.model).with_template(config.env.template_arguments)
+        encoder = load_encoder(config.model, config.model_revision).with_template(config.env.template_arguments)
+        self.encoder = encoder
+        stored = stored_quantization(load_model_config(config.model, config.model_revision))
+        self.base = Base(config.model, config.model_revision, config.quantization, stored)
         group = (step_rollouts(run, step) or {})["groups"][0]
         self.has_image, reply = "images" in group, group["rollouts"][0]["replies"][0]["text"]
         self._code = prompt_code(encoder, example_prompt(config, self.has_image, group["prompt"][-PROMPT_CHARACTERS:]))
@@ -44,9 +47,10 @@ class Probe:
         self._reply = torch.tensor([encoder.encode_reply(reply)[: min(REPLY_TOKENS, room)]], dtype=torch.long)
         self._expected = self._logits(_as_trained(run, weights))
         start = choose(run, "start")
-        self._effect = self._distance(_as_trained(run, start.model if config.lora.all_weights else start.adapter))
+        start_weights = start.adapter if start.model == config.model else start.model
+        self._effect = self._distance(_as_trained(run, start_weights))
 
-    def fidelity_of(self, source: str, base: RunConfig | None) -> Fidelity:
+    def fidelity_of(self, source: str, base: Base | None) -> Fidelity:
         loaded = _run(loading_code(self.encoder, source, base, "float32"))
         model, reader = loaded["model"], loaded[reader_name(self.encoder)]
         if not torch.equal(self._read(reader)["input_ids"], self._inputs["input_ids"]):
@@ -55,7 +59,7 @@ class Probe:
 
     def overflows(self, source: str) -> bool:
         """When it computes in the type that it is stored in, as it will for whoever loads it."""
-        return not self._logits(load_plainly(self.encoder, source, "auto")).isfinite().all()
+        return not self._logits(load_plainly(self.encoder, Base(source), "auto")).isfinite().all()
 
     def _read(self, reader: Any) -> Any:
         return _run(self._code, **{reader_name(self.encoder): reader})["inputs"]
@@ -79,9 +83,9 @@ class Probe:
 
 def _as_trained(run: Run, weights: Path | str | None) -> Any:
     config = run.config
-    if config.lora.all_weights:
+    if config.lora.all_weights and weights:
         return load_base(str(weights), "cpu", "fp32").model
-    base = load_base(config.model, "cpu", "fp32", config.quantization)
+    base = load_base(config.model, "cpu", "fp32", config.quantization, config.model_revision)
     return (with_adapter(base, weights) if weights else base).model
 
 

@@ -2,11 +2,11 @@
 
 from keyword import iskeyword
 from pprint import pformat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from engine.backends.quantization import four_bit_arguments
+from engine.backends.quantization import FOUR_BITS, four_bit_arguments
 from engine.config import RunConfig
 from engine.envs.contract import Message, Prompt, ToolChat, images_of, messages_of
 from engine.models.encoding import Encoder
@@ -14,29 +14,42 @@ from engine.models.encoding import Encoder
 WIDTH = 100
 EXACT_FOUR_BITS = """for module in model.modules():  # on some CPUs, bitsandbytes would round them again
     module.support_avx512bf16_for_cpu = False"""
+OWN_PRECISION = "    module.compute_dtype = model.dtype  # as in training, whatever type the checkpoint names"
 
 
 def reader_name(encoder: Encoder) -> str:
     return "processor" if encoder.images else "tokenizer"
 
 
-def loading_code(encoder: Encoder, source: str, base: RunConfig | None, dtype: str = "auto") -> str:
-    """Defines `model` and the reader. `base` is the config of the run, if `source` holds an adapter."""
+class Base(NamedTuple):
+    """A model, and how a run loaded it."""
+
+    name: str
+    revision: str | None = None
+    quantization: str = "none"
+    stored_quantization: str | None = None
+
+
+def loading_code(encoder: Encoder, source: str, base: Base | None, dtype: str = "auto") -> str:
+    """Defines `model` and the reader. There is a `base` if `source` holds an adapter."""
     reader = reader_name(encoder)
     reading = f"{reader} = transformers.Auto{reader.title()}.from_pretrained({source!r})"
     if base is None:
-        return f"import transformers\n\n{model_code(encoder, source, dtype)}\n{reading}"
+        return f"import transformers\n\n{model_code(encoder, Base(source), dtype)}\n{reading}"
     adapting = f"model = peft.PeftModel.from_pretrained(model, {source!r})"
-    model = model_code(encoder, base.model, dtype, base.quantization)
+    model = model_code(encoder, base, dtype)
     return f"import peft\nimport transformers\n\n{model}\n{adapting}\n{reading}"
 
 
-def model_code(encoder: Encoder, source: str, dtype: str, quantization: str = "none") -> str:
+def model_code(encoder: Encoder, base: Base, dtype: str) -> str:
     loading = f"model = transformers.AutoModelFor{'ImageTextToText' if encoder.images else 'CausalLM'}.from_pretrained"
-    if quantization != "4bit":
-        return _call(loading, {"dtype": dtype}, repr(source))
+    arguments = {"revision": base.revision, "dtype": dtype} if base.revision else {"dtype": dtype}
+    if base.stored_quantization == FOUR_BITS:
+        return f"{_call(loading, arguments, repr(base.name))}\n{EXACT_FOUR_BITS}\n{OWN_PRECISION}"
+    if base.stored_quantization or base.quantization != "4bit":
+        return _call(loading, arguments, repr(base.name))
     settings = _call("four_bits = transformers.BitsAndBytesConfig", _four_bit_settings())
-    model = _call(loading, {"dtype": dtype}, repr(source), "quantization_config=four_bits")
+    model = _call(loading, arguments, repr(base.name), "quantization_config=four_bits")
     return f"# The adapter was trained on these 4-bit weights.\n{settings}\n{model}\n{EXACT_FOUR_BITS}"
 
 
