@@ -1,66 +1,69 @@
 """Rows from a file or the Hub, one at a time, so that a preview reads only the first."""
 
-import codecs
-import json
+import zlib
 from collections.abc import Collection, Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from engine.envs.dataset.grids import read_delimited, read_workbook
+from engine.envs.dataset.formats.delimited import read_delimited
+from engine.envs.dataset.formats.json_rows import read_json
+from engine.envs.dataset.formats.limits import MAX_BYTES, within_limits
+from engine.envs.dataset.formats.values import Label, Row
 from engine.envs.dataset.options import DatasetOptions
 from engine.errors import InputError
 from engine.failures import SIGN_IN
 
-Row = dict[str, Any]
-MAX_BYTES = 2**30
-MAX_ROWS = 2_000_000
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+__all__ = ["MAX_BYTES", "SUFFIXES", "Label", "Row", "newest_revision", "read_file", "read_hub"]
 
-
-class Label(str):
-    """A `ClassLabel` value: its name, with the number that the dataset stores."""
-
-    number: int
-
-    def __new__(cls, name: str, number: int) -> "Label":
-        label = super().__new__(cls, name)
-        label.number = number
-        return label
-
-    def __reduce__(self) -> tuple[type["Label"], tuple[str, int]]:
-        return Label, (str(self), self.number)
+TEXT_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx", *(f"{suffix}.gz" for suffix in TEXT_SUFFIXES))
+HUB_BATCH_ROWS = 100
+# What the libraries raise for a file that is damaged, or is not what its name says.
+DAMAGE = (OSError, EOFError, ValueError, TypeError, LookupError, SyntaxError, BadZipFile, zlib.error)
 
 
 def read_file(path: Path, known: Collection[str], sheet: str | None = None) -> Iterator[Row]:
-    """`known` are lower-case column names, which help to find a header."""
-    suffix = path.suffix.lower()
+    """`known` are lower-case column names, which help to find a header. `sheet` picks one of several tables."""
+    suffix = next((each for each in SUFFIXES if path.name.lower().endswith(each)), None)
+    if suffix is None:
+        raise InputError(
+            f"{path.name} is not a kind of file that can be read. Save it as one of: {', '.join(SUFFIXES)}"
+        )
     try:
-        if suffix not in SUFFIXES:
-            raise InputError(f"is not a kind of file that can be read. Save it as one of: {', '.join(SUFFIXES)}")
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"is over the limit of {MAX_BYTES / 2**30:g} GB. Use a sample of it.")
-        if suffix in (".csv", ".tsv"):
-            yield from _limited(read_delimited(path, known))
-        elif suffix == ".xlsx":
-            yield from _limited(read_workbook(path, known, sheet))
-        else:
-            yield from _limited(_read_parquet(path) if suffix == ".parquet" else _read_json(path))
+        rows = _file_rows(path, suffix.removesuffix(".gz"), known, sheet)
+        yield from _with_one_spelling(within_limits(rows), known)
     except InputError as error:
         raise InputError(f"{path.name} {error}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path.name} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
-    except (OSError, ValueError, LookupError, SyntaxError, BadZipFile) as error:
+    except DAMAGE as error:
         raise InputError(f"{path.name} cannot be read as {suffix[1:]}: {error}") from None
+
+
+def _file_rows(path: Path, suffix: str, known: Collection[str], sheet: str | None) -> Iterator[Row]:
+    # openpyxl and pyarrow are slow to import.
+    if suffix == ".xlsx":
+        from engine.envs.dataset.formats.workbook import read_workbook
+
+        return read_workbook(path, known, sheet)
+    if suffix == ".parquet":
+        from engine.envs.dataset.formats.parquet import read_parquet
+
+        return read_parquet(path)
+    if suffix in (".csv", ".tsv"):
+        return read_delimited(path, known, prefer_tabs=suffix == ".tsv")
+    return read_json(path, known, sheet, by_line=suffix != ".json")
 
 
 def read_hub(options: DatasetOptions, split: str, streaming: bool) -> Iterator[Row]:
     from datasets import load_dataset
 
     try:
-        rows = load_dataset(options.path, options.config, split=split, revision=options.revision, streaming=streaming)
-        yield from _limited(iter(rows))
+        data = load_dataset(options.path, options.config, split=split, revision=options.revision, streaming=streaming)
+        yield from _with_one_spelling(within_limits(_hub_rows(data), any_size=True), known=())
     except InputError as error:
         raise InputError(f"{options.path} {error}") from None
     except (OSError, ValueError) as error:
@@ -68,6 +71,22 @@ def read_hub(options: DatasetOptions, split: str, streaming: bool) -> Iterator[R
             f"{options.path} is no file here, and cannot be loaded from the Hub: {error} "
             f"Check its id, config and split. If it is private, {SIGN_IN}."
         ) from None
+
+
+def _hub_rows(data: Any) -> Iterator[Row]:
+    from datasets import Image
+
+    from engine.envs.dataset.formats.arrow_values import arrow_rows
+
+    features = data.features or {}  # a stream may not know them
+    described = features.to_dict() if features else {}
+    # An image may be a path in the dataset's repository, which only the library can open.
+    images = [name for name, feature in features.items() if isinstance(getattr(feature, "feature", feature), Image)]
+    for batch in data.with_format("arrow").iter(HUB_BATCH_ROWS):
+        for number, row in enumerate(arrow_rows(batch, described)):
+            for name in images:
+                (row[name],) = features.decode_column([batch[name][number].as_py()], name)
+            yield row
 
 
 def newest_revision(dataset: str) -> str | None:
@@ -85,76 +104,26 @@ def newest_revision(dataset: str) -> str | None:
         return None  # the cache may have it
 
 
-def _limited(rows: Iterator[Row]) -> Iterator[Row]:
-    for count, row in enumerate(rows, start=1):
-        if count > MAX_ROWS:
-            raise InputError(f"is over the limit of {MAX_ROWS:,} rows. Use a sample of it.")
-        yield row
+def _with_one_spelling(rows: Iterator[Row], known: Collection[str]) -> Iterator[Row]:
+    """`Answer` in one row and `answer` in another are one column, under the spelling that came first."""
+    spellings: dict[str, str] = {}
+    distinct: set[str] = set()  # names such as X and x, which one row has with different values
+    for number, row in enumerate(rows, start=1):
+        names = {key: key.strip().casefold() for key in row}
+        for name in _clashes(row, names):
+            if name in known:
+                raise InputError(f"row {number} has two columns called {name!r}, with different values")
+            distinct.add(name)
+        merged: Row = {}
+        for key, name in names.items():
+            spelling = key if name in distinct else spellings.setdefault(name, key.strip())
+            if merged.get(spelling) is None:
+                merged[spelling] = row[key]
+        yield merged
 
 
-def _read_parquet(path: Path) -> Iterator[Row]:
-    from pyarrow.parquet import ParquetFile
-
-    with ParquetFile(path) as file:
-        for batch in file.iter_batches(batch_size=1024):
-            yield from batch.to_pylist()
-
-
-def _read_json(path: Path) -> Iterator[Row]:
-    """A list of objects or an object a line, whatever the file's suffix says."""
-    with path.open(encoding="utf-8-sig") as file:
-        opening = file.read(4096).lstrip()
-    is_lines = not opening.startswith("[") and path.suffix.lower() != ".json"
-    for place, row in _json_lines(path) if is_lines else _json_values(path, "item" if opening[:1] == "[" else ""):
-        if not isinstance(row, dict):
-            raise InputError(f"{place}: a row must be a JSON object, with a key for each column")
-        wrapped = _wrapped_table(row) if place == "document 1" else None
-        yield from wrapped or [row]
-
-
-def _wrapped_table(document: Row) -> list[Row] | None:
-    """{"data": [rows]} wraps a table; {"messages": [...]} is a row."""
-    nested = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    return nested[0] if len(nested) == 1 and not {"role", "name", "type"} & nested[0][0].keys() else None
-
-
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, start=1):
-            try:
-                if line.strip():
-                    yield f"line {number}", json.loads(line, parse_float=_TypedFloat)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"line {number}: not valid JSON ({error})") from None
-
-
-def _json_values(path: Path, prefix: str) -> Iterator[tuple[str, Any]]:
-    import ijson
-
-    count = 0
-    with path.open("rb") as file:
-        file.seek(len(codecs.BOM_UTF8) if file.read(3) == codecs.BOM_UTF8 else 0)
-        try:
-            for count, value in enumerate(ijson.items(file, prefix, multiple_values=True), start=1):
-                # ijson gives fractions as Decimals, which print as they were typed.
-                yield f"{prefix or 'document'} {count}", _with_floats(value)
-        except ijson.JSONError as error:
-            raise InputError(f"is not valid UTF-8 JSON after row {count}: {str(error).splitlines()[0]}") from None
-
-
-def _with_floats(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_floats(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_floats(item) for item in value]
-    return _TypedFloat(str(value)) if isinstance(value, Decimal) else value
-
-
-class _TypedFloat(float):
-    """A float that prints as it was typed, so that the answer 1.50 does not become 1.5."""
-
-    def __init__(self, text: str | float) -> None:
-        self.text = str(text)
-
-    def __str__(self) -> str:
-        return self.text
+def _clashes(row: Row, names: dict[str, str]) -> Iterator[str]:
+    values: dict[str, Any] = {}
+    for key, name in names.items():
+        if row[key] is not None and values.setdefault(name, row[key]) != row[key]:
+            yield name
