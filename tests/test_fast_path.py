@@ -28,6 +28,7 @@ from engine.models.prefill import KeptOpening, keeping_prompts_for_the_loss
 from engine.models.prefix_cache import PrefixCache
 from engine.models.prefix_tree import build_tree, shared_opening
 from engine.models.sampler import choose, sample
+from tests.draws import assert_drawn_from
 from tests.tiny import DEVICE, nudge, save_model, with_random_adapter
 
 CASES = [*((name, {}, True) for name in MODEL_TYPES), ("mistral", {"sliding_window": 16}, False)]
@@ -114,16 +115,12 @@ def test_a_batch_gives_each_rows_own_logprobs_and_gradients(pair, monkeypatch):
     [(slice(None), 0), (slice(4), 0), (slice(None), 10**6), (slice(1), 0)],
     ids=["no trunk", "trunk", "pooled", "alone"],
 )
-def test_greedy_samples_equal_generate(pair, rows, most_masked, monkeypatch):
+def test_greedy_samples_are_transformers_likeliest_tokens(pair, rows, most_masked, monkeypatch):
     monkeypatch.setattr(decoder, "MOST_MASKED", most_masked)
     policy, stock = pair
     prompts = ragged_prompts()[rows]
-    ours = sample(policy, prompts, range(len(prompts)), Decoding(24, temperature=0))
-    expected = [
-        stock.generate(torch.tensor([prompt]), max_new_tokens=24, do_sample=False)[0, len(prompt) :].tolist()
-        for prompt in prompts
-    ]
-    assert ours == expected
+    job = (prompts, range(len(prompts)), Decoding(24, temperature=0))
+    assert_drawn_from(stock, sample(policy, *job), *job)
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +135,23 @@ def test_long_ragged_samples_are_the_same_alone_in_small_batches_and_on_the_plai
     together = sample(policy, prompts, seeds, decoding)
     lengths = set(map(len, together))
     assert 150 in lengths and len(lengths) > 3  # rows end at different times, and the cache has to grow
-    assert together == sample(replace(policy, plain_reason="asked for"), prompts, seeds, decoding)
-    assert together[7] == sample(policy, [prompts[7]], [7], decoding)[0]
+    plain = sample(replace(policy, plain_reason="asked for"), prompts, seeds, decoding)
+    alone = sample(policy, [prompts[7]], [7], decoding)
     monkeypatch.setattr(sampler, "MAX_ROWS", 4)
-    assert together == sample(policy, prompts, seeds, decoding)
+    in_small_batches = sample(policy, prompts, seeds, decoding)
+    for completions in (together, plain, in_small_batches):
+        assert_drawn_from(policy.model, completions, prompts, seeds, decoding)
+    assert_drawn_from(policy.model, alone, [prompts[7]], [7], decoding)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_the_check_of_draws_refuses_another_token_and_an_early_end(policy, temperature):
+    job = ([[0, 50, 60]], [0], Decoding(5, temperature))
+    (drawn,) = sample(policy, *job)
+    assert_drawn_from(policy.model, [drawn], *job)
+    for wrong in ([*drawn[:-1], drawn[-1] + 1], drawn[:-1]):
+        with pytest.raises(AssertionError, match="row 0"):
+            assert_drawn_from(policy.model, [wrong], *job)
 
 
 def test_threads_that_sample_at_once_get_what_each_would_alone(policy):
@@ -189,25 +199,33 @@ def test_rows_are_decoded_as_one_until_their_tokens_differ(policy):
 def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, most_masked, monkeypatch):
     """On a CPU, so a step is run again where a GPU would replay it."""
 
-    def step():
-        policy = with_random_adapter(load_base(model, "cpu", "fp32"))
+    def two_turns(policy):
         prompts, cache = [prompt for prompt in ragged_prompts() for _ in range(3)], PrefixCache()
         first = sample(policy, prompts, range(18), Decoding(10), cache=cache)
+        assert_drawn_from(on_a_cpu.model, first, prompts, range(18), Decoding(10))
         cache.end_turn()
         prompts = [[*prompt, *reply, 9] for prompt, reply in zip(prompts, first, strict=True)]
         second = sample(policy, prompts, range(18), Decoding(80), cache=cache)
-        completion_logprobs(policy, prompts, second)[0].sum().backward()
-        return first + second, taken_gradient(policy.model)
+        assert_drawn_from(on_a_cpu.model, second, prompts, range(18), Decoding(80))
+        assert len(set(map(len, second))) > 2
+        return prompts, second
 
-    samples, gradient = step()
+    def gradient_of(policy, prompts, completions):
+        completion_logprobs(policy, prompts, completions)[0].sum().backward()
+        return taken_gradient(policy.model)
+
+    on_a_cpu = with_random_adapter(load_base(model, "cpu", "fp32"))
+    last_turn = two_turns(on_a_cpu)
+    gradient = gradient_of(on_a_cpu, *last_turn)
     monkeypatch.setattr(decoder, "MOST_MASKED", most_masked)
     monkeypatch.setattr(frozen, "PACKED_MEMORY_SHARE", 0)
     monkeypatch.setattr(sampler, "is_worth_recording", lambda *_: True)
     monkeypatch.setattr(graphed_decoder, "FIRST_CAPACITY", 32)
     monkeypatch.setattr(graphed_decoder.GraphedDecoder, "_record", lambda self: SimpleNamespace(replay=self._step))
     monkeypatch.setattr(tree_attention, "attend_in_blocks", lambda *args: attend_by_fused_kernel(*args[:-1]))
-    again, other = step()
-    assert again == samples and len(set(map(len, samples))) > 3
+    as_on_a_gpu = with_random_adapter(load_base(model, "cpu", "fp32"))
+    two_turns(as_on_a_gpu)
+    other = gradient_of(as_on_a_gpu, *last_turn)
     assert (other - gradient).norm() < 1e-4 * gradient.norm()
 
 
@@ -285,8 +303,7 @@ def test_compiling_changes_no_sample(policy, monkeypatch):
     if DEVICE == "cpu" and "TEST_KERNELS" not in os.environ:
         real = torch.compile
         monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend="eager", fullgraph=True))
-    job = (policy, ragged_prompts(), range(6), Decoding(10))
-    plain = sample(*job)
+    job = (ragged_prompts(), range(6), Decoding(10))
     monkeypatch.setattr(compiling, "_is_on", True)
-    assert sample(*job) == plain
+    assert_drawn_from(policy.model, sample(policy, *job), *job)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 3
