@@ -339,6 +339,7 @@ def test_json_is_read_the_same_wherever_a_read_ends(items, chunk, indent):
         (46389, "mmm-yy", "Jan-27"),
         (46389, "dddd", "Saturday"),
         (46389.75, "m/d/yy h:mm", "2027-01-02 18:00:00"),
+        (31, "m/d/yy", "1900-01-31"),
         (1e12, "m/d/yy", "1000000000000"),
     ],
 )

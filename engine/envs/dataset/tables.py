@@ -74,12 +74,12 @@ def read_hub(options: DatasetOptions, split: str, streaming: bool) -> Iterator[R
 
 
 def _hub_rows(data: Any) -> Iterator[Row]:
-    from datasets import Image
+    from datasets import Features, Image
 
     from engine.envs.dataset.formats.arrow_values import arrow_rows
 
-    features = data.features or {}  # a stream may not know them
-    described = features.to_dict() if features else {}
+    features = data.features or Features()  # a stream may not know them
+    described = features.to_dict()
     # An image may be a path in the dataset's repository, which only the library can open.
     images = [name for name, feature in features.items() if isinstance(getattr(feature, "feature", feature), Image)]
     for batch in data.with_format("arrow").iter(HUB_BATCH_ROWS):

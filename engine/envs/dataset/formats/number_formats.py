@@ -10,7 +10,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from functools import lru_cache
 
-from openpyxl.utils.datetime import from_excel
+from openpyxl.utils.datetime import WINDOWS_EPOCH
 
 TOKEN = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+(?:\.0+)?|.', re.IGNORECASE)
 CONDITION = re.compile(r"\[(<=|>=|<>|<|>|=)(-?\d+\.?\d*)\]")
@@ -204,7 +204,9 @@ def _date_or_time(days: Decimal, tokens: Tokens, epoch: datetime) -> str:
     seconds = _rounded(abs(days) * 86400, decimals)
     moment = epoch
     if units & {"y", "M", "d"}:
-        moment = from_excel(max(int(seconds // 86400), 1), epoch) + timedelta(seconds=int(seconds % 86400))
+        moment = epoch + timedelta(seconds=int(seconds))
+        if epoch == WINDOWS_EPOCH and days < 60:
+            moment += timedelta(days=1)  # Excel counts a 29 February 1900, which never was
     has_year = "y" in units or "e" in tokens  # `e` is the year of an era
     if has_year and units >= {"M", "d"}:
         # A whole date is shown in the order of the reader's country, so it is given in the one that is never in doubt.
