@@ -172,6 +172,14 @@ def test_twins_stay_on_one_side_and_are_tested_once(model, tmp_path):
     assert sorted([*set(lakes["train"]), *lakes["validation"], *lakes["test"]]) == list(range(60))
 
 
+def test_an_instruction_beside_a_table_is_not_dropped_unasked(model, tmp_path):
+    document = {"task_prefix": "Give the opposite of this word.", "examples": [{"input": "hot", "target": "cold"}]}
+    path = write_rows(tmp_path / "task.json", [document])
+    with pytest.raises(ConfigError, match="task_prefix may be part"):
+        previewed(model, path)
+    assert "this word.\n\nhot" in previewed(model, path, env__context_columns="task_prefix").prompt
+
+
 def test_answers_in_a_file_beside_the_questions_are_joined_and_kept(model, tmp_path, store):
     (tmp_path / "possible_answer").mkdir()
     path = write_rows(tmp_path / "calls.json", [{"id": n, "question": f"Ring {n}."} for n in range(4)])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from engine.envs.contract import messages_of, prompt_text
 from engine.envs.dataset.choices import LETTERS
 from engine.envs.dataset.columns import Columns
-from engine.envs.dataset.examples import ExampleReader, with_nested_columns
+from engine.envs.dataset.examples import ExampleReader, unnested
 from engine.envs.dataset.options import DatasetOptions
 from engine.envs.dataset.tables import Label
 from engine.errors import ConfigError, InputError
@@ -26,7 +26,7 @@ CALL = {"name": "water", "arguments": {"bed": "herbs"}}
 
 
 def read_all(rows, **options):
-    rows = [with_nested_columns(row) for row in rows]
+    rows = list(unnested(rows))
     columns = Columns(DatasetOptions(name="dataset", **options), rows)
     columns.ask_what_is_unclear()
     reader = ExampleReader(columns, rows)
@@ -58,6 +58,7 @@ def rendered(prompt, template):
         ({"question": "Who?", "answers": {"text": [], "answer_start": []}}, "Who?", None),
         ({"question": "Who?", "answer": {"value": "Ann", "aliases": ["Anna"]}}, "Who?", ["Ann", "Anna"]),
         ({"Problem": "1 - 1?", "solution": "So 0.", "Final Answer": 0}, "1 - 1?", 0),
+        ({"question": "Which?", "answer": None, "label": "C"}, "Which?", "C"),
         ({"question": "Is it?", "answer": False}, "Is it?", False),
         ({"text": "Lovely", "label": Label("positive", 1)}, "Lovely", "positive"),
         ({"text": "Lost my card", "category": "cards"}, "Lost my card", "cards"),
@@ -166,11 +167,35 @@ def test_a_column_that_may_be_part_of_the_question_is_asked_about(name, cell):
         assert prompt_text(read(row, **choice).prompt) == "Which colour?"
 
 
+def test_a_passage_is_asked_about_though_few_rows_have_one():
+    rows = [{"question": f"Which colour, {n}?", "context": "Teal." if n == 777 else None} for n in range(1000)]
+    with pytest.raises(ConfigError, match="context may be part"):
+        read_all(rows)
+    with pytest.raises(ConfigError, match="context may be part"):
+        Columns(DatasetOptions(name="dataset"), rows[:500]).ask_what_is_unclear(has_more_rows=True)
+
+
+def test_an_article_of_paragraphs_gives_a_row_for_each_question():
+    questions = [{"question": f"{who}?", "answers": [{"text": who, "answer_start": 0}]} for who in ("Ann", "Bo")]
+    article = {"title": "Us", "paragraphs": [{"context": "Ann met Bo.", "qas": questions}]}
+    examples = read_all([article], context_columns="context")
+    assert [(each.question, each.answer) for each in examples] == [
+        ("Ann met Bo.\n\nAnn?", ["Ann"]),
+        ("Ann met Bo.\n\nBo?", ["Bo"]),
+    ]
+
+
 def test_other_columns_are_named_and_not_asked_about():
-    row = {"question_id": "q7", "question": "Why?", "answer": "So", "topic": "doors", "explanation": "As it is. " * 40}
+    row = {
+        "question_id": "q7",
+        "question": "Why?",
+        "answer": "So",
+        "question_topic": "doors",
+        "explanation": "As it is. " * 40,
+    }
     columns = Columns(DatasetOptions(name="dataset"), [row])
     columns.ask_what_is_unclear()
-    assert columns.describe().endswith("It does not see: question_id, topic, explanation.")
+    assert columns.describe().endswith("It does not see: question_id, question_topic, explanation.")
 
 
 def test_a_task_may_have_no_answer():

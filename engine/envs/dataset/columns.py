@@ -1,7 +1,8 @@
 """Which columns mean what: given, guessed from the rows, or asked about where a guess could drop part of a question."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -34,6 +35,7 @@ CONTEXT_WORDS = {
     *("context", "contexts", "passage", "passages", "body", "article", "document", "documents", "story", "content"),
     *("paragraph", "paragraphs", "table", "schema", "premise", "hypothesis", "sentence", "background", "scenario"),
     *("evidence", "support", "abstract", "dialogue", "transcript", "description", "choices", "options", "history"),
+    *("prefix", "system"),
 }
 ASIDE_WORDS = {
     *("id", "ids", "idx", "url", "type", "name", "length", "count", "tokens", "language", "original"),
@@ -41,7 +43,8 @@ ASIDE_WORDS = {
     *("explanation", "rationale", "reasoning", "cot", "thinking", "chosen", "rejected", "label", "demonstration"),
     *("test", "tests", "meta", "metadata", "info", "reward"),
 }
-PASSAGE_CHARACTERS = 200
+TAG_CHARACTERS = 15  # up to this, a cell is a tag such as a topic
+PASSAGE_CHARACTERS = 200  # past this, it is a passage, whatever its column is called
 PLACEHOLDER = re.compile(r"\{(\{[^\W\d][\w -]*\})\}|\{([^\W\d][\w -]*)\}")  # {{kept as text}} or {column}
 
 
@@ -62,7 +65,7 @@ def column_names(rows: Iterable[Row]) -> list[str]:
 class Columns:
     def __init__(self, options: DatasetOptions, rows: Sequence[Row]) -> None:
         self.options, self.names = options, column_names(rows)
-        self._sample = rows[:: max(1, len(rows) // ROWS_SAMPLED)]
+        self._rows = rows
         self._by_plain = {_plain(name): name for name in reversed(self.names)}
         self._taken: list[str] = []
 
@@ -87,7 +90,7 @@ class Columns:
         self.tools = self._guess(TOOLS_NAMES, holding=read_tools)
         self.history = self._guess(["history"] if is_chat else [], holding=read_history)
         self.choices = self._choices_columns()
-        self.answer_formats = self._answer_formats(rows)
+        self.answer_formats = self._answer_formats()
         if not self.answer_formats and not options.choices_columns:
             self.choices = []  # the answers are not among them, so they were no options
 
@@ -130,7 +133,7 @@ class Columns:
     def hides_answer_column(self) -> bool:
         return "answer" in self.names and self.answer not in (None, "answer")
 
-    def ask_what_is_unclear(self) -> None:
+    def ask_what_is_unclear(self, has_more_rows: bool = False) -> None:
         if len(self.answer_formats) > 1:
             problem = f"{self.answer} can be read in several ways. Choose from: {', '.join(self.answer_formats)}."
             raise ConfigError({"env.answer_format": problem})
@@ -138,7 +141,7 @@ class Columns:
         if options.prompt_column or options.prompt_template or options.context_columns:
             return  # the person has said what the question is
         unused = [name for name in self.names if name not in (*self._taken, *self.seen)]
-        doubtful = list(filter(self._may_be_context, unused))
+        doubtful = [name for name in unused if self._may_be_context(name, has_more_rows)]
         if doubtful:
             problem = (
                 f"{', '.join(doubtful)} may be part of the question, beside {self.prompt}. "
@@ -171,7 +174,7 @@ class Columns:
         if len(names) > 1 and (not self.answer or set(names) & set(self.in_template.values())):
             return []  # a and b may be anything, and a template that places them has its own way to label them
         self.choices = names
-        return names if any(self._readable_options(row) for row in self._sample) else []
+        return names if names and any(map(self._readable_options, self._rows_with(names[0]))) else []
 
     def _readable_options(self, row: Row) -> choices.Options | None:
         try:
@@ -179,12 +182,12 @@ class Columns:
         except InputError:  # reading the row will say so, with its number
             return None
 
-    def _answer_formats(self, rows: Sequence[Row]) -> list[str]:
+    def _answer_formats(self) -> list[str]:
         """Of answers to multiple choice: more than one if that is unclear."""
         if self.options.answer_format != "auto":
             return [self.options.answer_format]
         answered = []
-        for row in rows if self.choices and self.answer else ():
+        for row in self._rows if self.choices and self.answer else ():
             options, answer = self._readable_options(row), row.get(str(self.answer))
             if options and options.right is None and as_text(answer) not in ("", "-1"):
                 answered.append((answer, options))
@@ -202,35 +205,44 @@ class Columns:
         if self.answer and self.answer in (self.prompt, *self.context):
             raise ConfigError({"env.answer_column": f"{self.answer} is in the prompt, so the model would see it"})
 
-    def _may_be_context(self, name: str) -> bool:
+    def _may_be_context(self, name: str, has_more_rows: bool) -> bool:
         words = set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
         if words & ASIDE_WORDS:
             return False
+        is_named_so = (bool(words) and words <= CONTEXT_WORDS) or name in choices.guess_columns(self._by_plain)
+        filled = self._rows_with(name)
+        if not filled:
+            return is_named_so and has_more_rows
         new_texts, questions = [], []
-        for row in self._sample:
-            cell, question = row.get(name), _readable(row.get(self.prompt or ""))
-            text = _readable(cell) if isinstance(cell, str | list | dict) and cell else ""
+        for row in filled:
+            cell, question = row[name], _readable(row.get(self.prompt or ""))
+            text = _readable(cell) if isinstance(cell, str | list | dict) else ""
             # A copy of the question, or a whole made from it, adds nothing that is safe to send.
             if text and text not in question and (not question or question not in text):
                 new_texts.append(text)
                 questions.append(question)
-        if not new_texts:
-            return False
-        if words & CONTEXT_WORDS or name in choices.guess_columns(self._by_plain):
-            return True
-        is_varied = 2 * len(set(new_texts)) > len(new_texts) or len(set(new_texts)) > 10
-        return is_varied and median(map(len, new_texts)) > max(PASSAGE_CHARACTERS, median(map(len, questions)))
+        if not new_texts or is_named_so:
+            return bool(new_texts)
+        length = median(map(len, new_texts))
+        if words & CONTEXT_WORDS:
+            return length > TAG_CHARACTERS
+        return length > max(PASSAGE_CHARACTERS, median(map(len, questions)))
 
-    def _choose(self, option: str, guesses: Iterable[str]) -> str | None:
+    def _rows_with(self, name: str) -> list[Row]:
+        """A sample of those in which this column is filled, which may be few."""
+        filled = (row for row in self._rows if row.get(name) not in (None, "", [], {}))
+        return list(islice(filled, ROWS_SAMPLED))
+
+    def _choose(self, option: str, guesses: Sequence[str]) -> str | None:
         given = getattr(self.options, option)
         if given == NONE and NONE not in self.names:
             return None
         if not given:
-            return self._guess(guesses)
+            return self._guess(guesses, holding=as_text) or self._guess(guesses)  # one that is filled comes first
         self._taken.append(self._find(option, given))
         return self._taken[-1]
 
-    def _guess(self, guesses: Iterable[str], holding: Any = None) -> str | None:
+    def _guess(self, guesses: Iterable[str], holding: Callable[[Any], object] | None = None) -> str | None:
         """The first of these columns that has no other use, and that `holding` can read."""
         given = {_plain(name or "") for name in (self.options.answer_column, self.options.demonstration_column)}
         for guess in map(_plain, guesses):
@@ -239,7 +251,7 @@ class Columns:
                 continue
             if guess in given and guess not in map(_plain, ANSWER_NAMES):
                 continue
-            if holding is None or any(holding(row.get(name)) for row in self._sample):
+            if holding is None or any(holding(row[name]) for row in self._rows_with(name)):
                 self._taken.append(name)
                 return name
         return None

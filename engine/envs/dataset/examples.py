@@ -1,7 +1,7 @@
 """Turning a row into its one typed form, which is all that training, evaluation and the layers see of it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,17 @@ class Example(NamedTuple):
     question: str = ""  # the row's own part of the prompt, which decides its side of the split
     group: str = ""  # rows that share it stay on one side
     place: str = ""  # for errors, like "row 7"
+
+
+def unnested(rows: Iterable[Row]) -> Iterator[Row]:
+    for row in rows:
+        paragraphs = row.get("paragraphs")
+        if isinstance(paragraphs, list) and all(isinstance(each, dict) and "qas" in each for each in paragraphs):
+            for paragraph in paragraphs:  # SQuAD's own layout: an article's paragraphs, each with its questions
+                for question in paragraph["qas"]:
+                    yield {"title": row.get("title"), "context": paragraph.get("context"), **question}
+        else:
+            yield with_nested_columns(row)
 
 
 def with_nested_columns(row: Row) -> Row:

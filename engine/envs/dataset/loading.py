@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine.envs.contract import Fits, Split, as_text
 from engine.envs.dataset import format_1
 from engine.envs.dataset.columns import Columns, known_names
-from engine.envs.dataset.examples import Example, ExampleReader, with_nested_columns
+from engine.envs.dataset.examples import Example, ExampleReader, unnested
 from engine.envs.dataset.options import DatasetOptions
 from engine.envs.dataset.splitting import Keys, split_rows, twin_key
 from engine.envs.dataset.tables import Row, read_file, read_hub
@@ -100,21 +100,25 @@ def read_sources(options: DatasetOptions, limit: int | None) -> Iterator[Source]
             if options.run_format == 1:
                 source = Source(*format_1.read_examples(options, rows, _folder_of(path)))
             else:
-                source = _read_source(options, rows, _folder_of(path), "row" if key == "env.path" else "held-out row")
+                columns = Columns(options, rows)
+                columns.ask_what_is_unclear(has_more_rows=len(rows) == limit)
+                source = _read_source(columns, rows, _folder_of(path), "row" if key == "env.path" else "held-out row")
         options = options.model_copy(update=source.chosen)  # a second file must not guess differently
         yield source
 
 
-def _read_source(options: DatasetOptions, rows: list[Row], folder: Path | None, row_word: str) -> Source:
-    columns = Columns(options, rows)
-    columns.ask_what_is_unclear()
+def _read_source(columns: Columns, rows: list[Row], folder: Path | None, row_word: str) -> Source:
     reader, examples = ExampleReader(columns, rows, folder), []
     for number, row in enumerate(rows, start=1):
         try:
             examples.append(reader.read(row, f"{row_word} {number}"))
         except InputError as error:
             raise InputError(f"row {number}: {error}") from None
-    return Source(examples, columns.chosen() | {"closing_turn": reader.closing_turn}, columns.describe())
+    description = columns.describe()
+    if not columns.answer and any(example.answer is not None for example in examples):
+        origin = "the option that is marked as right" if columns.choices else "the closing assistant turn"
+        description += f" The answer is {origin}."
+    return Source(examples, columns.chosen() | {"closing_turn": reader.closing_turn}, description)
 
 
 def read_rows(options: DatasetOptions, source: str | None, split: str, limit: int | None) -> list[Row]:
@@ -125,14 +129,14 @@ def read_rows(options: DatasetOptions, source: str | None, split: str, limit: in
     if options.run_format == 1:
         stream = format_1.read_rows(options, source, split)
     elif Path(source).is_absolute():
-        stream = map(with_nested_columns, read_file(Path(source), known_names(options), options.sheet))
+        stream = unnested(read_file(Path(source), known_names(options), options.sheet))
     else:
-        stream = map(with_nested_columns, read_hub(options, split, streaming=limit is not None))
+        stream = unnested(read_hub(options, split, streaming=limit is not None))
     rows = list(islice(stream, limit))
     if not rows:
         raise InputError(f"{Path(source).name} has no rows")
     answers_file = _answers_file(source)
-    if answers_file and "id" in rows[0]:
+    if answers_file and "id" in rows[0] and options.run_format != 1:
         answers = {as_text(row.get("id")): row for row in read_file(answers_file, ())}
         rows = [row | answers.get(as_text(row.get("id")), {}) for row in rows]
     return rows

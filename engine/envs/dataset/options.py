@@ -88,7 +88,7 @@ class DatasetOptions(RowsOptions):
         2048, "Prompt tokens", "A longer prompt is left out and counted, never cut.", ge=1, advanced=True
     )
     raw_prompt: bool = setting(False, "Raw prompt", "Send text as it is, with no chat template.", advanced=True)
-    sheet: str | None = setting(None, "Sheet", "Of an xlsx file that has several.", advanced=True)
+    sheet: str | None = setting(None, "Sheet", "Of an xlsx or JSON file that has several tables.", advanced=True)
     config: str | None = setting(None, "Hub config", "Of a Hub dataset that has several.", advanced=True)
     split: str = setting("train", "Hub split", "The split to train on.", advanced=True)
     test_split: str | None = setting(None, "Hub held-out split", "Empty holds out part of the data.", advanced=True)

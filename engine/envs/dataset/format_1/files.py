@@ -87,7 +87,7 @@ def _lines(path: Path, separator: str) -> Iterator[Cells]:
 
 
 def _read_workbook(path: Path, known: set[str], wanted: str | None) -> Iterator[Row]:
-    from engine.envs.dataset.workbook import open_sheets
+    from engine.envs.dataset.format_1.workbook import open_sheets
 
     def lines(sheet: Any) -> Iterator[Cells]:
         return ([_as_shown(cell.value, cell.number_format or "") for cell in cells] for cells in sheet.iter_rows())

@@ -12,6 +12,7 @@ from engine.errors import InputError
 
 LONG = 1000  # an object or list with this many objects in it is a table, and is given out as it is read
 PARTS_OF_A_ROW = ("choices", "options", "answers", "tools", "functions")
+FOR_EVERY_ROW = ("task_prefix", "instruction", "instructions", "system_prompt")  # beside a table, not in it
 HELD_OUT = ("test", "validation", "valid", "val", "dev", "eval")
 
 
@@ -43,6 +44,12 @@ def _rows(items: Iterable[Any]) -> Iterator[Row]:
         yield _row(item, f"item {number}")
 
 
+def _table_rows(items: Iterable[Any], document: Row) -> Iterator[Row]:
+    shared = {key: document[key] for key in FOR_EVERY_ROW if document.get(key) and isinstance(document[key], str)}
+    for row in _rows(items):
+        yield shared | row
+
+
 def _first_object(scanner: JsonScanner, known: Collection[str], sheet: str | None) -> Iterator[Row]:
     """It is the first row if more follow. Otherwise it holds the table."""
     document: Row = {}
@@ -54,7 +61,7 @@ def _first_object(scanner: JsonScanner, known: Collection[str], sheet: str | Non
             document[key] = list(islice(items, LONG))
             if given_out is None and len(document[key]) == LONG and _is_the_table(key, document, known, sheet):
                 given_out = key
-                yield from _rows(chain(document[key], items))
+                yield from _table_rows(chain(document[key], items), document)
             else:
                 document[key].extend(items)
         else:
@@ -81,7 +88,7 @@ def _is_the_table(key: str, document: Row, known: Collection[str], sheet: str | 
 def _document_rows(document: Row, known: Collection[str], sheet: str | None) -> Iterable[Row]:
     tables = _tables(document, known)
     if sheet in tables:
-        return _rows(tables[sheet])
+        return _table_rows(tables[sheet], document)
     if _is_header_and_lists(document):
         return (dict(zip(document["columns"], cells, strict=True)) for cells in document["data"])
     if _is_columns(document, known, tables):
@@ -93,7 +100,7 @@ def _document_rows(document: Row, known: Collection[str], sheet: str | None) -> 
         return [document]
     if len(names) > 1 or (sheet and len(tables) > 1):
         raise _which_table(tables)
-    return _rows(tables[names[0]])
+    return _table_rows(tables[names[0]], document)
 
 
 def _which_table(tables: dict[str, list[Any]]) -> InputError:

@@ -1,4 +1,4 @@
-"""A workbook's sheets as runs of format 1 open them. New runs use `formats/workbook.py`."""
+"""Format 1's opening of a workbook."""
 
 from collections.abc import Iterator
 from typing import IO, Any
