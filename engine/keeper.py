@@ -9,8 +9,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
+from typing import TextIO
 
 import psutil
 
@@ -20,6 +23,12 @@ from engine.redaction import redact
 POLL_SECONDS = 0.1
 POLLS_A_CENSUS = 10  # listing descendants reads the system's whole process table
 DRAIN_SECONDS = 5
+MAX_LOG_BYTES = 10 * 2**20
+HEAD_BYTES, TAIL_BYTES = 2**20, 4 * 2**20  # what stays of a log that has reached the limit
+MAX_LINE = 2**21  # characters
+LINE_TAIL = 2**16
+LONGEST_SECRET = 2**13
+CUT = "\n[Some output is left out here, as there was too much.]\n"
 
 
 def start_keeper() -> subprocess.Popen[bytes]:
@@ -32,9 +41,53 @@ def start_keeper() -> subprocess.Popen[bytes]:
 
 
 def _copy_output() -> None:
-    for line in io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8", errors="replace", newline=""):
+    log = _log_file()
+    for text in _redacted(io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8", errors="replace", newline="")):
         with suppress(OSError):  # a full disk costs lines of the log, and must not block the worker
-            os.write(1, redact(line).encode())
+            data = text.encode()
+            if log and os.fstat(1).st_size + len(data) > MAX_LOG_BYTES:
+                _drop_the_middle(log)
+                data = data[-TAIL_BYTES:].decode(errors="ignore").encode()
+            os.write(1, data)
+
+
+def _redacted(output: TextIO) -> Iterator[str]:
+    """Each line, or the two ends of a very long one. A secret that is cut in two is not recognised, so margins go."""
+    while line := output.readline(MAX_LINE):
+        if len(line) < MAX_LINE:
+            yield redact(line)
+            continue
+        yield redact(line)[:-LONGEST_SECRET] + CUT
+        while not line.endswith(("\n", "\r")):
+            more = output.readline(MAX_LINE)
+            if not more:
+                break
+            line = line[-LINE_TAIL:] + more
+        yield redact(line[-LINE_TAIL:])[LONGEST_SECRET:]
+
+
+def _log_file() -> Path | None:
+    """What stdout is, if it is a file. It is open for writing only, and must be read to be shortened."""
+    with suppress(OSError, psutil.Error):
+        for file in psutil.Process().open_files():
+            if os.path.samestat(os.fstat(1), Path(file.path).stat()):
+                return Path(file.path)
+    return None
+
+
+def _drop_the_middle(log: Path) -> None:
+    """In place, as others hold the file open."""
+    size = os.fstat(1).st_size
+    if size <= HEAD_BYTES + TAIL_BYTES:
+        return
+    with log.open("r+b") as file:
+        head = file.read(HEAD_BYTES).decode(errors="ignore")  # each cut may go through a character
+        file.seek(size - TAIL_BYTES)
+        tail = file.read().decode(errors="ignore")
+        file.seek(0)
+        file.write((head + CUT + tail).encode())
+        file.truncate()
+    os.lseek(1, 0, os.SEEK_END)
 
 
 def _descendants_until_it_ends(pid: int) -> set[psutil.Process]:
