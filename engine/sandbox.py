@@ -5,7 +5,6 @@ It guards against code that hangs or crashes. It is no barrier to code that mean
 
 import faulthandler
 import os
-import pickle
 import queue
 import subprocess
 import sys
@@ -17,13 +16,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any
 
+from engine import sandbox_messages as messages
 from engine.errors import InputError, Stopped
 from engine.processes import KILL_SIGNAL_CODE, kill_descendants, start_module
 
 START_SECONDS = 120
 GRACE_SECONDS = 2
+EXIT_SECONDS = 3
 ORPHAN_SECONDS = 10  # past a deadline, by when a parent that was alive would have killed the sandbox
 abandon_slow_calls = threading.Event()  # set when a run is asked to stop
+Inbox = queue.SimpleQueue[bytes | None]  # None comes last
 
 
 class DeadlineError(InputError):
@@ -54,9 +56,12 @@ class Sandbox:
 
     def _start(self) -> None:
         self._process = start_module("engine.sandbox", stdout=subprocess.PIPE)
-        self._kill = weakref.finalize(self, _kill_tree, self._process)
-        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._answers: Inbox = queue.SimpleQueue()
+        self._calls: Inbox = queue.SimpleQueue()
+        self._kill = weakref.finalize(self, _kill_tree, self._process, self._calls)
+        # Both pipes have threads, as either can block for ever.
         threading.Thread(target=_read_all, args=[self._process.stdout, self._answers], daemon=True).start()
+        threading.Thread(target=_write_all, args=[self._process.stdin, self._calls], daemon=True).start()
         try:
             self._exchange(self._recipe, START_SECONDS, f"Loading {self._what}")
         except InputError:
@@ -64,26 +69,36 @@ class Sandbox:
             raise
 
     def _exchange(self, message: Any, seconds: float, what: str) -> Any:
-        assert self._process and self._process.stdin
         began = time.monotonic()
-        with suppress(BrokenPipeError):  # the reader reports the death
-            _write(self._process.stdin, (*message, seconds))
+        try:
+            self._calls.put(messages.encode((*message, seconds)))
+        except Exception as failure:
+            raise InputError(f"{what} could not be sent its input: {describe(failure)}") from None
         try:
             answer = self._wait(began, seconds, what)
             if answer is None:
-                code = self._process.wait()
-                if code == KILL_SIGNAL_CODE:
-                    raise InputError(f"{what} was killed, most likely because memory ran out.")
-                raise InputError(f"{what} ended its process (exit code {code}).")
+                raise InputError(f"{what} {self._ending()}.")
         except BaseException:
             self.close()
             raise
-        value, error = answer
+        try:
+            value, error = messages.decode(answer)
+        except Exception as failure:
+            raise InputError(f"{what} gave a value that cannot be read: {describe(failure)}") from None
         if error:
             raise InputError(f"{what} failed: {error}")
         return value
 
-    def _wait(self, began: float, seconds: float, what: str) -> Any:
+    def _ending(self) -> str:
+        try:
+            code = self._process.wait(EXIT_SECONDS) if self._process else KILL_SIGNAL_CODE
+        except subprocess.TimeoutExpired:
+            return "closed its process's connection"
+        if code == KILL_SIGNAL_CODE:
+            return "was killed, most likely because memory ran out"
+        return f"ended its process (exit code {code})"
+
+    def _wait(self, began: float, seconds: float, what: str) -> bytes | None:
         while (waited := time.monotonic() - began) < seconds:
             if waited > GRACE_SECONDS and abandon_slow_calls.is_set():
                 raise Stopped
@@ -102,28 +117,27 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def _write(stream: IO[bytes], message: Any) -> None:
-    stream.write(pickle.dumps(message))
-    stream.flush()
+def _write_all(stream: IO[bytes], outbox: Inbox) -> None:
+    with suppress(OSError), stream:  # the reader reports a death
+        for data in iter(outbox.get, None):
+            messages.write(stream, data)
 
 
-def _read_all(stream: IO[bytes], messages: "queue.SimpleQueue[Any]") -> None:
+def _read_all(stream: IO[bytes], inbox: Inbox) -> None:
     try:
-        with stream, suppress(EOFError, pickle.UnpicklingError):
+        with stream, suppress(EOFError):
             while True:
-                messages.put(pickle.load(stream))
+                inbox.put(messages.read(stream))
     finally:
-        messages.put(None)
+        inbox.put(None)
 
 
-def _kill_tree(process: subprocess.Popen[bytes]) -> None:
+def _kill_tree(process: subprocess.Popen[bytes], calls: Inbox) -> None:
     if process.poll() is None:
         kill_descendants(process.pid)
         process.kill()
     process.wait()
-    with suppress(BrokenPipeError):
-        assert process.stdin
-        process.stdin.close()
+    calls.put(None)
 
 
 def _serve() -> None:
@@ -132,7 +146,7 @@ def _serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.dont_write_bytecode = True  # no __pycache__ in a person's folder, or in a run's copy of it
-    calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    calls: Inbox = queue.SimpleQueue()
 
     def listen() -> None:
         _read_all(incoming, calls)
@@ -141,17 +155,19 @@ def _serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     hosted = None
-    for target, arguments, seconds in iter(calls.get, None):
-        # Native code can keep `listen` from ever running. This timer needs no interpreter, so no orphan spins on.
-        faulthandler.dump_traceback_later(seconds + ORPHAN_SECONDS, exit=True)
+    for call in iter(calls.get, None):
         try:
+            target, arguments, seconds = messages.decode(call)
+            # Native code can keep `listen` from ever running. This timer needs no interpreter, so no orphan spins on.
+            faulthandler.dump_traceback_later(seconds + ORPHAN_SECONDS, exit=True)
             if hosted is None:
-                hosted = target(*arguments)
-                _write(outgoing, (None, None))
+                hosted, value = target(*arguments), None
             else:
-                _write(outgoing, (getattr(hosted, target)(*arguments), None))
+                value = getattr(hosted, target)(*arguments)
+            answer = messages.encode_answer((value, None))
         except Exception as error:
-            _write(outgoing, (None, describe(error)))
+            answer = messages.encode((None, describe(error)))
+        messages.write(outgoing, answer)
         faulthandler.cancel_dump_traceback_later()
     kill_descendants(os.getpid())
 

@@ -1,9 +1,10 @@
 """What must stay in: names in the store, tokens out of a run's files, and no process after its worker."""
 
+import importlib
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from engine import keeper
 from engine.errors import InputError
 from engine.redaction import json_without_tokens, redact
 from engine.runs.choices import choose
@@ -18,9 +20,11 @@ from engine.runs.files import append_record, read_records
 from engine.runs.inputs import copy_inputs
 from engine.runs.status import KILLED
 from engine.runs.store import RunStore
+from engine.sandbox import Sandbox
 from tests.test_runs import wait_until
 from tests.tiny import dataset_config, tiny_config, write_questions
 
+ROOT = Path(__file__).parents[1]
 TOKEN, JUDGE_KEY = "hf_" + "aB3" * 11, "a key, \N{SNOWMAN} with spaces"
 PIECES = ["..", ".", "/", "\\", "runs", "real", "decoy", "~", ":", "\0", "\n", " ", "%2e%2e", "C:", "*", "x" * 300, "é"]
 names = st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=6).map("".join)
@@ -187,3 +191,58 @@ def test_a_killed_worker_leaves_no_stuck_sandbox_stockfish_or_other_child(model,
         worker.kill()
         wait_until(lambda: all(map(has_ended, family)), seconds=60)
     assert (run.status().state, run.status().failure) == ("interrupted", KILLED) and "last words" in run.log_ending()
+
+
+def printed_through_a_keeper(code, log):
+    program = f"from engine.keeper import start_keeper\nimport os\nkeeper = start_keeper()\n{code}"
+    with log.open("ab") as file:
+        subprocess.run([sys.executable, "-uc", program], stdout=file, stderr=file, check=True, cwd=ROOT)
+    wait_until(lambda: log.read_bytes().rstrip().endswith(b"the end"))
+    return log.read_text(encoding="utf-8")
+
+
+def test_a_log_keeps_its_beginning_and_its_end_however_often_the_run_resumes(tmp_path):
+    for attempt in range(3):
+        lines = f"for n in range(3000): print({attempt}, n, '\\N{{SNOWMAN}}' * 1000)\nprint('the end')"
+        text = printed_through_a_keeper(lines, tmp_path / "log")
+        with (tmp_path / "log").open("a") as log:
+            log.write("resumed\n")
+        assert len(text.encode()) <= keeper.MAX_LOG_BYTES and text.startswith("0 0 ")
+        assert all(f"\n{attempt} {n} " in text for n in (2000, 2999)) and text.count(keeper.CUT) == min(attempt, 1)
+
+
+def test_an_endless_line_keeps_its_two_ends_and_no_part_of_a_token(secrets, tmp_path):
+    line = "os.write(1, b'first')\nfor _ in range(30): os.write(1, (' ' + os.environ['HF_TOKEN']).encode() * 20_000)"
+    text = printed_through_a_keeper(f"{line}\nos.write(1, b' the end')", tmp_path / "log")
+    assert set(text.replace(keeper.CUT, " ").split()) >= {"first", "[hidden]", "end"}
+    assert "aB" not in text and "B3" not in text and len(text) < keeper.MAX_LINE
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([Unreadable()], "failed: ValueError"),
+        ([lambda: 0], "could not be sent its input"),
+        (["lambda: 0"], "failed: .*[Pp]ickle"),
+        (["__import__('subprocess').CalledProcessError(returncode=1, cmd='x')"], "cannot be read"),
+        (["__import__('os').closerange(3, 99), __import__('time').sleep(600)"], "connection|ended its process"),
+    ],
+)
+def test_a_message_that_cannot_be_sent_or_read_is_an_error(arguments, message):
+    with closing(Sandbox("it", importlib.import_module, "builtins")) as sandbox:
+        with pytest.raises(InputError, match=message):
+            sandbox.call("eval", *arguments, {}, seconds=60)
+        assert sandbox.call("abs", -2, seconds=60) == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It suspends a process by a signal.")
+def test_a_sandbox_that_reads_nothing_still_meets_its_deadline():
+    with closing(Sandbox("it", importlib.import_module, "os")) as sandbox:
+        psutil.Process(sandbox.call("getpid", seconds=60)).suspend()
+        with pytest.raises(InputError, match="timed out"):
+            sandbox.call("fspath", "x" * 10**7, seconds=0.3)
