@@ -1,5 +1,6 @@
 """An environment from one Python file, and OpenEnv ones from real servers and from a folder."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -10,8 +11,8 @@ from random import Random
 import pytest
 from scipy.stats import ttest_ind
 
+from engine.config_files import override
 from engine.envs.contract import Problem, Reply, prompt_text
-from engine.envs.hosted.openenv_sessions import headers_for
 from engine.errors import ConfigError, InputError
 from engine.evaluation.statistics import unpaired_interval
 from engine.evaluation.stored import stored_evaluation
@@ -20,6 +21,7 @@ from engine.inference.messages import PlayRequest, Scripted
 from engine.rollouts.collector import collect
 from engine.rollouts.scripted import fixed_actor, scripted_actor
 from engine.runs.rollout_log import step_rollouts
+from engine.settling import settle
 from engine.task import Task
 from tests.browser import free_port
 from tests.test_runs import wait_until
@@ -145,7 +147,7 @@ def test_a_server_that_ignores_seeds_is_caught_trained_on_and_compared_unpaired(
 
 
 def test_an_mcp_environments_tools_go_into_the_prompt(model, url):
-    with closing(task_of(openenv_config(model, env__url=f"{url}/mcp"))) as task:
+    with closing(task_of(openenv_config(model, env__url=f"{url}/mcp", env__hold_out=False))) as task:
         calls = iter(
             [
                 '<tool_call>{"name": "double", "arguments": {"number": 21}}</tool_call>',
@@ -165,10 +167,202 @@ def test_a_private_server_without_its_token_says_what_is_needed(model, url):
         Task(openenv_config(model, env__url=f"{url}/private")).prepare()
 
 
-def test_the_hub_token_is_for_spaces_alone(monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_mine")
-    assert headers_for("https://me-game.hf.space") == {"Authorization": "Bearer hf_mine"}
-    assert not any(map(headers_for, ["http://me-game.hf.space", "https://hf.space.example.com", "http://127.0.0.1:1"]))
+def openings(env, split):
+    seen = []
+    for index in range(env.train_size if split == "train" else env.held_out_size(split)):
+        with closing(env.replay(env.problem(split, index))) as episode:
+            seen.append(json.loads(episode.observe()[-1]["content"]))
+    return [(each["sign"], each["ticket"]) for each in seen]
+
+
+@pytest.fixture(params=["server", "folder"])
+def source(request, url):
+    if request.param == "server":
+        return lambda name: {"env__url": f"{url}/{name.lower()}"}
+    return lambda name: {"env__path": str(GAMES), "env__entry": f"signs.py:{name}"}
+
+
+def test_an_openenv_environment_that_must_be_told_its_task_is_refused_until_it_is(model, source):
+    with pytest.raises(InputError, match=r"same training problem.*env\.tasks"):
+        task_of(openenv_config(model, **source("Listed")))
+    told = {"env__tasks": 10, "env__task_argument": "room", "env__reset_arguments": '{"sign": "up"}'}
+    with closing(task_of(openenv_config(model, **source("Listed"), **told))) as task:
+        assert openings(task.env, "train") == [("up", room) for room in (0, 1, 3, 5, 6, 7, 8)]
+        assert openings(task.env, "test") == [("up", 4), ("up", 9)] and openings(task.env, "validation") == [("up", 2)]
+
+
+def test_the_splits_of_openenvs_task_api_are_followed(model, source):
+    with closing(task_of(openenv_config(model, **source("Catalogued")))) as task:
+        assert openings(task.env, "train") == [("train", index) for index in (0, 1, 3, 4, 5)]
+        assert openings(task.env, "test") == [("test", index) for index in range(3)]
+
+
+def test_a_reset_argument_that_a_folder_does_not_take_is_named(model):
+    folder = {"env__path": str(GAMES), "env__entry": "signs.py:Listed"}
+    with pytest.raises(InputError, match=r"takes no argument 'rooom'\. It takes: room, sign"):
+        task_of(openenv_config(model, **folder, env__reset_arguments='{"rooom": 1}'))
+
+
+def variant(model, tmp_path, *edits, **changes):
+    text = EXAMPLE.read_text()
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new, 1)
+    (tmp_path / "guess.py").write_text(text)
+    return tiny_config(model, env__name="python", env__path=str(tmp_path / "guess.py"), **changes)
+
+
+SECRET = "self.secret = Random(seed).randint(1, 8)"
+SHOWN = ('"content": RULES', '"content": f"{RULES} It is {self.secret}."')
+
+
+@pytest.mark.parametrize(
+    ("edits", "refusal"),
+    [
+        ([(SECRET, "self.secret = 3")], "same training problem"),
+        ([(SECRET, "self.secret, self.seed, self.rng = 3, seed, Random(seed)")], "same training problem"),
+        ([(SECRET, "self.secret, self.id = 3, Random().random()")], "same training problem"),
+        ([(SECRET, "self.secret = min(seed, 99)"), SHOWN], "same test problem"),
+        ([SHOWN], "20 of the first 20 test problems are training problems"),
+        ([(SECRET, "self.secret = seed"), SHOWN], None),
+        # No reply of the check's can tell these secrets apart.
+        ([(SECRET, "self.secret = 100 + seed % 9"), ("def scripted_policies", "def unused")], None),
+    ],
+)
+def test_problems_must_differ_and_held_out_ones_must_be_new(edits, refusal, model, tmp_path):
+    with closing(Task(variant(model, tmp_path, *edits))) as task:
+        if refusal:
+            with pytest.raises(InputError, match=refusal):
+                task.prepare()
+        else:
+            assert len(task.prepare().notes) == 1
+
+
+def test_one_problem_can_be_trained_on_with_nothing_held_out_or_by_a_stored_run(model, store, tmp_path):
+    config = variant(model, tmp_path, (SECRET, "self.secret = 3"), eval__episodes=4, train__max_steps=1)
+    run = train_here(store, override(config, ["env.hold_out=false"]))
+    assert run.status().state == "finished" and stored_evaluation(run) is None
+    old = store.create(config)
+    (old.folder / "run.json").write_text('{"format_version": 1}')
+    with closing(task_of(store.get(old.id).config)) as task:
+        assert task.env.held_out_size("test") is None
+
+
+PREPARED = (
+    "    def reset(",
+    """    def prepare(self):
+        self.log = open(self.options["log"], "a", buffering=1)
+        self.log.write("prepared ")
+        return ["Ready."]
+
+    def close(self):
+        self.log.write("closed\\n")
+
+    def reset(""",
+)
+
+
+def test_prepare_comes_before_any_episode_and_close_after_the_last(model, tmp_path):
+    log, needs_it = tmp_path / "log", ("return Game(seed)", "return self.log and Game(seed)")
+    config = variant(model, tmp_path, PREPARED, needs_it, env__options=json.dumps({"log": str(log)}))
+    settle(config)
+    assert not log.exists()
+    with closing(task_of(config)) as task:
+        assert task.notes[0] == "Ready."
+    with closing(Task(config)) as task:  # as for scoring, and then after a kill
+        task.env.reset(0)
+        task.env.sandbox.close()
+        assert task.env.layers and task.env.reset(0)
+    assert log.read_text() == "prepared closed\n" * 2
+
+
+def test_a_close_that_hangs_is_ended(model, tmp_path, caplog):
+    hangs = ("    def reset(", "    def close(self):\n        while True: pass\n\n    def reset(")
+    task = Task(variant(model, tmp_path, hangs, env__timeout=1))
+    task.close()
+    assert not task.env.sandbox.running and "close() did not finish" in caplog.text
+
+
+def test_an_answer_layer_needs_episodes_that_have_answers(model, store, tmp_path):
+    options = {"rewards__exact_match": 1, "env__options": json.dumps({"log": str(tmp_path / "log")})}
+    for config in (
+        variant(model, tmp_path, **options),
+        openenv_config(model, env__path=str(GAMES), rewards__exact_match=1),
+    ):
+        with pytest.raises(ConfigError, match=r"rewards\.exact_match: compares replies with an answer"):
+            store.create(config)
+    run = train_here(store, variant(model, tmp_path, PREPARED, **options))
+    assert "compares replies with an answer" in run.status().failure.cause and not run.steps_done()
+    store.create(variant(model, tmp_path, (SECRET, f"{SECRET}; self.answer = 0"), **options))
+
+
+OWN_CLASSES = """
+import dataclasses, enum, threading
+from engine.envs.contract import Environment, Episode, Layer, Outcome
+
+class Ending(enum.Enum):
+    WON = "won"
+
+class Word(str, enum.Enum):
+    GO = "go"
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+class Bare:
+    size = 5
+
+class Result(Outcome):
+    pass
+
+def local_class():
+    class Local:
+        size = 7
+    return Local
+
+Local = local_class()
+
+class Once(Episode):
+    done = False
+
+    def __init__(self, seed):
+        self.seed, self.answer, self.choices = seed, {"to": [Ending.WON, 0]}, ["a", Word.GO]
+        self.columns = {"at": Point(2)}
+
+    def observe(self):
+        return f"Problem {self.seed}"
+
+    def step(self, reply):
+        self.done, self.answer = True, False
+        facts = {Ending.WON: Ending.WON, "point": Point(3), "bare": Bare(), "local": Local()}
+        return Result({"paid": 1.0}, Word.GO, {"lock": threading.Lock()} if reply.text == "lock" else facts)
+
+class World(Environment):
+    layers = {"paid": Layer(1.0, "Always.")}
+
+    def reset(self, seed):
+        return Once(seed)
+
+    def figures(self, outcomes):
+        facts = outcomes[0].facts
+        assert facts[Ending.WON] is Ending.WON and facts["point"] == Point(3) and isinstance(facts["local"], Local)
+        return {"sizes": facts["bare"].size + facts["local"].size}
+
+    curves = figures
+"""
+
+
+def test_a_persons_own_classes_come_back_in_facts_and_leave_as_plain_values(model, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_CLASSES)
+    with closing(task_of(tiny_config(model, env__name="python", env__path=str(tmp_path / "own.py")))) as task:
+        episode = task.env.reset(0)
+        assert (episode.answer, episode.choices, episode.columns) == ({"to": ["won", 0]}, ("a", "go"), {"at": {"x": 2}})
+        outcome = episode.step(Reply("go"))
+        assert outcome.action == "go" and episode.answer is False
+        with pytest.raises(InputError, match=r"Outcome\.facts holds a value that cannot be copied"):
+            task.env.reset(0).step(Reply("lock"))
+        assert task.env.figures([outcome]) == task.env.curves([outcome]) == {"sizes": 12}
 
 
 def test_the_unpaired_interval_is_welchs():

@@ -10,6 +10,7 @@ from models import Move, View
 from openenv.core.env_server import Observation, State, create_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+from signs import Catalogued, Listed
 from starlette.responses import Response
 
 
@@ -56,5 +57,7 @@ if __name__ == "__main__":
     app.mount("/many", create_app(Doors, Move, View, max_concurrent_envs=3))
     app.mount("/seedless", create_app(Seedless, Move, View))
     app.mount("/private", private(create_app(Doors, Move, View)))
+    app.mount("/listed", create_app(Listed, Move, View))
+    app.mount("/catalogued", create_app(Catalogued, Move, View))
     app.mount("/mcp", create_app(Calculator, CallToolAction, CallToolObservation, max_concurrent_envs=2))
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="critical")

@@ -1,18 +1,22 @@
 """Does an environment keep the contract? Each failure says what to fix."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
-from engine.envs.contract import Environment, Episode, Outcome, Reply, ToolChat, check_scores
+from engine.envs.contract import Environment, Episode, Outcome, Reply, Scores, ToolChat, check_scores
+from engine.envs.hosted.variety import compare_problems
 from engine.errors import InputError
 from engine.sandbox import describe
 
 SEEDS = 4
+ANSWER_SEEDS = 50
 MAX_STEPS = 200
 ODD_REPLIES = ("", "no idea", "7", '{"a": [1e999, NaN]}', "-" + "9" * 5000, "<b>\n²")
-Trace = list[tuple[Any, Reply, Outcome]]
+Step = tuple[str, Reply, Scores, str | None]  # the prompt, the reply, its scores and its action
+Trace = list[Step]
 
 
 class Report(NamedTuple):
@@ -23,16 +27,19 @@ class Report(NamedTuple):
     turns: int
 
 
-def check(env: Environment) -> Report:
+def check(env: Environment, compares_problems: bool, seconds: float) -> Report:
+    """`seconds` is how long it may look through the training problems."""
     traces: list[Trace] = []
-    problems, repeatable = [], True
+    problems, remarks, repeatable = [], [], True
     try:
         _check_splits(env)
         for index in range(SEEDS):
             seed = env.problem("train", index % env.train_size).seed
             for policy in [_odd_replies(index), *list(env.scripted_policies().values())[:3]]:
-                traces.append(_play(env, seed, policy))
+                traces.append(_play(env, seed, policy, Random(seed)))
                 repeatable = repeatable and traces[-1] == _replay(env, seed, traces[-1])
+        if compares_problems and (repeatable or env.may_ignore_seeds):
+            remarks = compare_problems(env, partial(_probes, env), repeatable, seconds)
     except InputError as error:
         problems.append(str(error))
     if not repeatable and not env.may_ignore_seeds:
@@ -41,7 +48,7 @@ def check(env: Environment) -> Report:
             "random.Random(seed), and keep state in the episode, not in the environment or a global."
         )
     turns = max(map(len, traces), default=1)
-    notes = [f"Conformance check passed: {len(traces)} episodes of up to {turns} steps."]
+    notes = [f"Conformance check passed: {len(traces)} episodes of up to {turns} steps.", *remarks]
     if not repeatable:
         notes.append(
             "It ignores seeds, so comparisons are unpaired and a group's rollouts meet different worlds. "
@@ -52,10 +59,31 @@ def check(env: Environment) -> Report:
     return Report(problems, notes, repeatable, env.max_live, turns)
 
 
+def has_answers(env: Environment) -> bool:
+    """True too if the environment fails, which the check explains better."""
+    with suppress(Exception):
+        for index in range(min(ANSWER_SEEDS, env.train_size)):
+            with closing(env.replay(env.problem("train", index))) as episode:
+                for text in ODD_REPLIES if index < SEEDS else ():  # a later turn may have one
+                    if episode.answer is None and not episode.done:
+                        episode.step(Reply(text))
+                if episode.answer is not None:
+                    return True
+        return False
+    return True
+
+
+def _probes(env: Environment, seed: int) -> list[Trace]:
+    """Plays with the same luck for every seed, so that only the problem can make them differ."""
+    policies = [_odd_replies(1), *list(env.scripted_policies().values())[:3]]
+    return [_play(env, seed, policy, Random(0)) for policy in policies]
+
+
 def _check_splits(env: Environment) -> None:
     train = {env.problem("train", index).seed for index in range(min(200, env.train_size))}
     for split in ("validation", "test"):
-        if any(env.problem(split, index).seed in train for index in range(min(50, env.held_out_size(split) or 50))):
+        size = env.held_out_size(split)
+        if any(env.problem(split, index).seed in train for index in range(50 if size is None else min(50, size))):
             raise InputError(f"problem() gives the same seed for train and {split}. Keep their seeds apart.")
 
 
@@ -64,9 +92,8 @@ def _odd_replies(offset: int) -> Callable[[Episode, Random], str]:
     return lambda *_: ODD_REPLIES[next(turns) % len(ODD_REPLIES)]
 
 
-def _play(env: Environment, seed: int, policy: Callable[[Any, Random], str]) -> Trace:
+def _play(env: Environment, seed: int, policy: Callable[[Any, Random], str], rng: Random) -> Trace:
     trace: Trace = []
-    rng = Random(seed)
     with closing(env.reset(seed)) as episode:
         if episode.done:
             raise InputError(f"The episode of seed {seed} is done before its first step.")
@@ -86,10 +113,10 @@ def _replay(env: Environment, seed: int, trace: Trace) -> Trace:
         if env.max_live is None:
             with closing(env.reset(seed + 1)) as other:
                 _step(env, other, trace[0][1])
-        return [_step(env, episode, reply) for _, reply, _ in trace if not episode.done]
+        return [_step(env, episode, reply) for _, reply, *_ in trace if not episode.done]
 
 
-def _step(env: Environment, episode: Episode, reply: Reply) -> tuple[Any, Reply, Outcome]:
+def _step(env: Environment, episode: Episode, reply: Reply) -> Step:
     prompt = episode.observe()
     messages = prompt.messages if isinstance(prompt, ToolChat) else prompt
     is_chat = isinstance(messages, list) and all(
@@ -112,4 +139,4 @@ def _step(env: Environment, episode: Episode, reply: Reply) -> tuple[Any, Reply,
     check_scores(env.layers, outcome.layers, reply)
     if outcome.action is None and env.layers and all(score is None for score in outcome.layers.values()):
         raise InputError(f"step() gave no score for the malformed reply {reply.text[:30]!r}. Give it a low one.")
-    return seen, reply, outcome
+    return seen, reply, dict(outcome.layers), outcome.action

@@ -1,12 +1,14 @@
 """The sandbox's side of a hosted environment: it keeps the episodes, and hands out numbers for them."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from itertools import count
 from random import Random
 from typing import Any, NamedTuple
 
 from engine.envs.contract import Answer, Environment, Episode, Layer, Outcome, Prompt, Reply
-from engine.envs.hosted.conformance import Report, check
+from engine.envs.hosted.conformance import Report, check, has_answers
+from engine.envs.hosted.facts import Facts
 from engine.errors import InputError
 
 
@@ -14,6 +16,7 @@ class Snapshot(NamedTuple):
     handle: int
     prompt: Prompt | None  # None once the episode is done
     answer: Answer | None
+    choices: Sequence[str]
     columns: Mapping[str, Any] | None
     task: str | None
 
@@ -23,9 +26,29 @@ class Host:
         self.env = build(options)
         self.episodes: dict[int, Episode] = {}
         self.handles = count()
+        self.facts = Facts()
+        self.is_ready = type(self.env).prepare is Environment.prepare
 
-    def check(self) -> Report:
-        return check(self.env)
+    def prepare(self, quick: bool) -> list[str]:
+        """A person's `prepare` may leave out the arguments, and return nothing. No prompt is measured here."""
+        arguments = (lambda prompt, limit: True, quick)
+        parameters = inspect.signature(self.env.prepare).parameters
+        notes: Any = self.env.prepare(*arguments) if parameters else self.env.prepare()  # type: ignore[call-arg]
+        self.is_ready = True
+        if isinstance(notes, str):
+            return [notes]
+        return [str(note) for note in notes] if isinstance(notes, list | tuple) else []
+
+    def close_environment(self) -> None:
+        if self.is_ready:  # else what it would close was never opened
+            self.env.close()
+
+    def check(self, compares_problems: bool, seconds: float) -> Report:
+        return check(self.env, compares_problems, seconds)
+
+    def lacks_answers(self) -> bool:
+        """As far as can be told without preparing it, which may be slow."""
+        return self.is_ready and not has_answers(self.env)
 
     def layers(self) -> dict[str, Layer]:
         layers = self.env.layers
@@ -48,7 +71,10 @@ class Host:
         return self._snapshot(handle)
 
     def step(self, handle: int, reply: Reply) -> tuple[Outcome, Snapshot]:
-        return self.episodes[handle].step(reply), self._snapshot(handle)
+        return self.facts.seal(self.episodes[handle].step(reply)), self._snapshot(handle)
+
+    def measure(self, method: str, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        return dict(getattr(self.env, method)([self.facts.unseal(outcome) for outcome in outcomes]))
 
     def close(self, handle: int) -> None:
         self.episodes.pop(handle).close()
@@ -64,6 +90,5 @@ class Host:
 
     def _snapshot(self, handle: int) -> Snapshot:
         episode = self.episodes[handle]
-        return Snapshot(
-            handle, None if episode.done else episode.observe(), episode.answer, episode.columns, episode.task
-        )
+        prompt = None if episode.done else episode.observe()
+        return Snapshot(handle, prompt, episode.answer, tuple(episode.choices or ()), episode.columns, episode.task)

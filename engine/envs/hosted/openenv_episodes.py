@@ -7,9 +7,21 @@ from numbers import Real
 from random import Random
 from typing import Any
 
-from engine.envs.contract import Environment, Episode, Layer, Message, Outcome, Prompt, Reply, Scores, ScriptedPolicy
+from engine.envs.contract import (
+    Environment,
+    Episode,
+    Layer,
+    Message,
+    Outcome,
+    Prompt,
+    Reply,
+    Scores,
+    ScriptedPolicy,
+    Split,
+)
 from engine.envs.hosted.openenv_options import OpenEnvOptions
 from engine.envs.hosted.openenv_sessions import Folder, Rejected, Seen, Server, Session
+from engine.envs.hosted.openenv_tasks import Tasks
 from engine.errors import InputError
 from engine.rewards.extraction import extract_json
 from engine.rewards.structured import plain_calls
@@ -23,8 +35,9 @@ class OpenEnvWorld(Environment):
     def __init__(self, options: OpenEnvOptions) -> None:
         super().__init__(options)
         self.source = Server(options) if options.url else Folder(options)
-        self.max_live = self.source.capacity
-        with closing(self.source.open(0)) as session:
+        self.tasks = Tasks(options, self.source)
+        self.max_live = self.source.count_places(self.tasks.reset_arguments(0))
+        with closing(self.open(0)) as session:
             self.tools = _list_tools(session)
             fields = session.first.observation
         if not self.tools and (unknown := [name for name in options.layer_fields if _field(fields, name) is MISSING]):
@@ -41,6 +54,16 @@ class OpenEnvWorld(Environment):
     @property
     def layers(self) -> Mapping[str, Layer]:
         return self.options.layers()
+
+    @property
+    def train_size(self) -> int:
+        return self.tasks.size("train") or super().train_size
+
+    def held_out_size(self, split: Split) -> int | None:
+        return self.tasks.size(split)
+
+    def open(self, seed: int) -> Session:
+        return self.source.open(self.tasks.reset_arguments(seed))
 
     def reset(self, seed: int) -> Episode:
         return _Chat(self, seed)
@@ -65,7 +88,7 @@ class _Chat(Episode):
 
     def __init__(self, world: OpenEnvWorld, seed: int) -> None:
         self.world, self.seed, self.turns = world, seed, 0
-        self.session = world.source.open(seed)
+        self.session = world.open(seed)
         self.done = self.session.first.done
         self.messages: list[Message] = [
             {"role": "system", "content": f"{world.options.instructions}\n\n{world.reply_hint}".strip()},
@@ -92,6 +115,9 @@ class _Chat(Episode):
         # A null reward means none was earned on this step, not that rewards do not apply.
         scores: Scores = {"reward": float(seen.reward or 0.0), "action_valid": 0.0}
         return Outcome(scores | {name: _number(seen.observation, name) for name in names}, json.dumps(action))
+
+    def hidden_state(self) -> dict[str, Any]:
+        return self.session.hidden_state()
 
     def close(self) -> None:
         self.session.close()

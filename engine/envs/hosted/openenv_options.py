@@ -2,15 +2,17 @@
 
 import importlib.util
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import ValidationInfo, field_validator
 
 from engine.envs.contract import Environment, Layer
 from engine.envs.hosted.proxy import HostedEnvironment, HostedOptions
 from engine.errors import ConfigError
-from engine.settings import URL_PATTERN, Names, setting
+from engine.settings import URL_PATTERN, Json, Names, setting
 
 TOKEN_VARIABLE = "GRPO_LAB_OPENENV_TOKEN"
+MAX_TASKS = 1_000_000  # as many as a split has seeds
 
 
 class OpenEnvOptions(HostedOptions):
@@ -18,11 +20,18 @@ class OpenEnvOptions(HostedOptions):
     url: str | None = setting(
         None,
         "Server URL",
-        f"A private Space gets your Hub token; any other server gets {TOKEN_VARIABLE}.",
+        f"A private Space that you can open gets your Hub token. {TOKEN_VARIABLE}, if set, goes instead.",
         pattern=URL_PATTERN,
         validate_default=True,
     )
     instructions: str = setting("", "Instructions", "The task, in your words. The actions are added.", widget="long")
+    reset_arguments: Json[dict[str, Any]] | None = setting(
+        None, "Reset arguments", 'A JSON object for every reset, like {"dataset_name": "leg_counting"}.'
+    )
+    tasks: Json[int | list[Any]] | None = setting(
+        None, "Tasks", "If reset is told its task: how many there are, or a JSON list of their ids.", advanced=True
+    )
+    task_argument: str = setting("index", "Task argument", "The argument of reset that takes one.", advanced=True)
     layer_fields: Names = setting([], "Fields as layers", "Numeric observation fields, which the model does not see.")
     max_turns: int = setting(8, "Turns", "An episode ends after this many replies.", ge=1, le=200)
     connections: int = setting(
@@ -36,6 +45,15 @@ class OpenEnvOptions(HostedOptions):
         if bool(url) == bool(info.data.get("path")):
             raise ValueError("give either a URL or a folder")
         return url
+
+    @field_validator("tasks")
+    @classmethod
+    def _some_tasks(cls, tasks: int | list[Any] | None) -> int | list[Any] | None:
+        if isinstance(tasks, int) and not 0 < tasks <= MAX_TASKS:
+            raise ValueError(f"must be from 1 to {MAX_TASKS:,}")
+        if isinstance(tasks, list) and not 0 < len(tasks) == len(set(map(repr, tasks))):
+            raise ValueError("must list at least one task, and none twice")
+        return tasks
 
     def layers(self) -> dict[str, Layer]:
         return {
@@ -52,6 +70,9 @@ class OpenEnv(HostedEnvironment):
     @classmethod
     def declared_layers(cls, options: OpenEnvOptions) -> Mapping[str, Layer]:
         return options.layers()
+
+    def gaps(self) -> Mapping[str, str]:
+        return {} if self.options.run_format else {"answers": "An OpenEnv environment has none. Take the layer out"}
 
     def settled_options(self) -> OpenEnvOptions:
         if importlib.util.find_spec("openenv") is None:
