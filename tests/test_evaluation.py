@@ -46,7 +46,7 @@ def test_any_policies_meet_the_same_problems_with_the_same_luck(run, store, hub,
 
 
 def test_a_trial_is_run_once_whatever_it_is_compared_with(run, compare, monkeypatch):
-    monkeypatch.delattr(HeldOut, "trial")
+    monkeypatch.delattr(HeldOut, "raw_trial")
     result = compare(run, "--judge", "oracle", *against("base"))
     assert result["verdict"].startswith("“oracle” is better than “base”")
 
@@ -91,7 +91,9 @@ def test_success_and_pass_at_k_count_problems(model, store, tmp_path, compare):
     run = train_here(
         store, dataset_config(model, write_questions(tmp_path / "sums.csv"), {f"{tmp_path / 'coin.py'}:coin": 1})
     )
-    result = compare(run, "--set", "eval.episodes=50", "--set", "eval.samples=6", "--by", "topic")
+    result = compare(
+        run, "--set", "eval.episodes=50", "--set", "eval.samples=6", "--by", "topic", "--set", "eval.success_layer=coin"
+    )
     trained = result["policies"]["trained"]
     assert list(trained["pass_at"]) == ["1", "2", "4", "6"]
     assert trained["pass_at"]["1"] == pytest.approx(trained["mean"]) and trained["mean"] < trained["pass_at"]["6"] <= 1

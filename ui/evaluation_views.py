@@ -79,6 +79,8 @@ def _change(rows: Rows, problem: int, gain: float, names: tuple[str, str], is_op
 
 
 def _attempt(attempt: Attempt) -> Html:
-    scores = ", ".join(f"{name} {score_cell(score)}" for name, score in attempt.layers.items())
+    cells = {name: score_cell(score) for name, score in attempt.layers.items()}
+    missing = {name: f"missing, counted as {score_cell(value)}" for name, value in attempt.stand_ins.items()}
+    scores = ", ".join(f"{name} {cell}" for name, cell in (cells | missing).items())
     reply = reply_cell("\n".join(attempt.replies), attempt.finished)
     return tag("div", reply, tag("small", f"Total {score_cell(attempt.total)}: {scores}", css="muted"), css="attempt")

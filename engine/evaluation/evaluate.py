@@ -1,25 +1,30 @@
 """The paired evaluation: any models and scripted policies, on the same held-out problems with the same luck."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
-from pathlib import Path
+from functools import partial
+from typing import Any, NamedTuple
 
 from engine.config import RunConfig
 from engine.errors import InputError
 from engine.evaluation.comparison import ADAPTER_PREFIX, Comparison, Model, digest, weights_key
+from engine.evaluation.constants import Script, best_constant, scripts_from
 from engine.evaluation.held_out import HeldOut
+from engine.evaluation.missing import filled_together
 from engine.evaluation.result import Evaluation
 from engine.evaluation.statistics import Interval, difference, paired_interval, tally
 from engine.evaluation.stored import CASES, read_trial, rows_folder
-from engine.evaluation.trials import Trial
+from engine.evaluation.success import success_layer
+from engine.evaluation.trials import Case, Trial
 from engine.models.decoding import Decoding
 from engine.models.policy import Policy
-from engine.rewards.registry import BUILT_IN
 from engine.rollouts.collector import Actor
 from engine.rollouts.model_actor import model_actor
 from engine.runs.choices import ModelChoice
 from engine.runs.files import write_text
+from engine.runs.lineage import inherited_rows, run_holding, trained_rows
+from engine.runs.run import Run
 from engine.settings import suggest
 from engine.settling import check_layers
 from engine.task import Task
@@ -42,6 +47,55 @@ def evaluate(
     return evaluation
 
 
+class _Stored(NamedTuple):
+    file: str
+    trial: Trial
+
+
+class _Trials:
+    """Those on one list of held-out problems. Each is run once, and kept in the run's folder for any comparison."""
+
+    def __init__(self, run: Run, held_out: HeldOut, changes: dict[str, Any]) -> None:
+        self.run, self.held_out = run, held_out
+        self.key = [changes, [problem.seed for problem in held_out.problems]]
+
+    def cases(self) -> tuple[str, list[Case]]:
+        file = rows_folder(self.run) / f"cases-{digest(self.key)}.json"
+        if not file.exists():
+            write_text(file, CASES.dump_json(self.held_out.cases()).decode())
+        return file.name, CASES.validate_json(file.read_bytes())
+
+    def get(self, who: Any, make: Callable[[], Trial]) -> _Stored:
+        file = f"trial-{digest([self.key, who])}.json"
+        trial = read_trial(self.run, file)
+        if trial is None:
+            trial = make()
+            write_text(rows_folder(self.run) / file, trial.model_dump_json())
+        return _Stored(file, trial)
+
+    def scripted(self, name: str) -> _Stored:
+        return self.get(name, partial(self.held_out.scripted_trial, name))
+
+    def constant(self, model: Trial | None, cases: list[Case], others: list[Trial]) -> _Stored:
+        """The best of the environment's candidates and the judged model's. Each is kept under its own text."""
+        held_out = self.held_out
+        offered = held_out.env.constant_replies(held_out.problems)
+        candidates = [((text,), False) for text in offered]
+        own = [(script, True) for script in scripts_from(model, cases, offered)] if model else []
+        tried = [self.get(["constant", *each], partial(held_out.constant_trial, *each)) for each in [*candidates, *own]]
+        best = best_constant([each.trial for each in tried], others, held_out.weights)
+        return next(each for each in tried if each.trial is best)
+
+    def filled(self, stored: dict[str, _Stored]) -> dict[str, _Stored]:
+        """What a missing score counts as depends on who is compared, so a trial that has one gets a second file."""
+        trials = filled_together([each.trial for each in stored.values()], self.held_out.weights)
+        filled = dict(stored)
+        for name, trial in zip(stored, trials, strict=True):
+            if trial.missing:
+                filled[name] = self.get(["filled", trial.model_dump_json()], trial.model_copy)
+        return filled
+
+
 class _Evaluator:
     def __init__(self, comparison: Comparison, load: Loader, on_progress: Callable[[int, int], object], tasks: int):
         self.comparison, self.run, self.load, self.on_progress = comparison, comparison.run, load, on_progress
@@ -55,26 +109,30 @@ class _Evaluator:
         is_main = config is comparison.config
         scripted = self._scripted_names(held_out, is_main)
         changes = comparison.changes_in(config)
-        problems = [changes, [problem.seed for problem in held_out.problems]]
-        cases_file = f"cases-{digest(problems)}.json"
-        if not (rows_folder(self.run) / cases_file).exists():
-            write_text(rows_folder(self.run) / cases_file, CASES.dump_json(held_out.cases()).decode())
+        kept = _Trials(self.run, held_out, changes)
+        cases_file, cases = kept.cases()
 
-        files, trials = {}, {}
-        for name in [*comparison.models, *scripted]:
-            model = comparison.models.get(name)
+        stored = {}
+        for name, model in comparison.models.items():
             # An adapter from elsewhere may have changed under its name.
-            who = name if model is None else weights_key(model) if model.run else secrets.token_hex()
-            files[name] = f"trial-{digest([problems, who])}.json"
-            trials[name] = read_trial(self.run, files[name]) or self._new_trial(held_out, name, files[name])
-            self._advance(model is not None)
+            who = weights_key(model) if model.run else secrets.token_hex()
+            stored[name] = kept.get(who, partial(self._model_trial, held_out, model))
+            self._advance()
+        scripts = {name: kept.scripted(name) for name in scripted if name != "constant"}
+        if "constant" in scripted:
+            others = [each.trial for each in (stored | scripts).values()]
+            stored["constant"] = kept.constant(stored[judged].trial if judged in stored else None, cases, others)
+        stored = kept.filled(stored | scripts)
+        trials = {name: each.trial for name, each in stored.items()}
+        success = task.config.eval.success_layer or _guess_success_layer(kept, cases, trials)
+
         prompt_use = None
         if is_main and comparison.is_standard and task.env.repeatable and not task.env.whole_episodes:
             greedy = self._actor(task, comparison.models[judged], greedy=True)  # an episode's openings may look alike
             prompt_use = paired_interval(*held_out.totals_with_own_and_swapped_prompts(greedy))
-        self._advance(True)
+        self._advance()
 
-        paired, success = task.env.repeatable, _success_layer(task, trials)
+        paired = task.env.repeatable
         rivals = {name: (trials[judged].totals, trial.totals) for name, trial in trials.items() if name != judged}
         has_origin = {"start", "base"} <= trials.keys()
         return Evaluation(
@@ -97,30 +155,33 @@ class _Evaluator:
             best_step=self.run.best_step(),
             left_out=held_out.left_out,
             cases_file=cases_file,
-            trial_files=files,
+            trial_files={name: each.file for name, each in stored.items()},
         )
 
     def _held_out(self, task: Task, config: RunConfig) -> HeldOut:
         episodes = min(config.eval.episodes, self.comparison.most_problems or config.eval.episodes)
         held_out = HeldOut(task, config.eval.model_copy(update={"episodes": episodes}), self._trained_on(task, config))
         if len(held_out.problems) < 2:
-            cause = "the models trained on the rest" if held_out.left_out else "see env.test_fraction"
-            raise InputError(f"An interval needs two held-out problems, and there are fewer: {cause}.")
+            raise InputError("An interval needs two held-out problems, and there are fewer: see env.test_fraction.")
         return held_out
 
-    def _trained_on(self, task: Task, config: RunConfig) -> set[str]:
-        """A run that split its data another way may have trained on rows that are held out here."""
-        identities: set[str] = set()
-        runs = {model.run for model in self.comparison.models.values() if model.run and model.trained_weights}
-        for run in runs:
-            if run.config.env != config.env and run.config.env.name == config.env.name and _has_identities(task):
-                with closing(Task(run.config)) as own:
-                    env = own.prepare().env
-                    identities.update(*(env.identities(env.problem("train", row)) for row in range(env.train_size)))
-        return identities
+    def _trained_on(self, task: Task, config: RunConfig) -> set[bytes]:
+        """Another run, or one that a run continues, may have trained on rows that are held out here."""
+        rows: set[bytes] = set()
+        if not task.env.identities(task.env.problem("train", 0)):
+            return rows
+        for model in self.comparison.models.values():
+            run = model.run or run_holding(model.choice.adapter)
+            if run is None:
+                continue
+            has_this_split = run == self.run and config.env == run.config.env
+            rows |= trained_rows(run) if model.trained_weights and not has_this_split else inherited_rows(run)
+        return rows
 
     def _scripted_names(self, held_out: HeldOut, is_main: bool) -> list[str]:
         comparison, offered = self.comparison, held_out.scripted_names()
+        if comparison.judged in comparison.models and "constant" not in offered:  # its own replies are candidates
+            offered = ["constant", *offered]
         named = [name for name in comparison.names if name not in comparison.models]
         for name in named:
             if name not in offered and (is_main or name in (comparison.judged, comparison.reference)):
@@ -131,33 +192,27 @@ class _Evaluator:
                 )
         return [name for name in offered if name in ("constant", *named) or (is_main and not comparison.against)]
 
-    def _new_trial(self, held_out: HeldOut, name: str, file: str) -> Trial:
-        model, task = self.comparison.models.get(name), held_out.task
-        greedy = held_out.settings.greedy
-        trial = held_out.trial(self._actor(task, model, greedy)) if model else held_out.scripted_trial(name)
-        write_text(Path(rows_folder(self.run), file), trial.model_dump_json())
-        return trial
+    def _model_trial(self, held_out: HeldOut, model: Model) -> Trial:
+        return held_out.raw_trial(self._actor(held_out.task, model, held_out.settings.greedy))
 
     def _actor(self, task: Task, model: Model, greedy: bool) -> Actor:
         policy = self.load(model.choice).with_template(task.config.env.template_arguments)
         return model_actor(policy, Decoding.of(task.config.sampling, greedy))
 
-    def _advance(self, is_pass: bool) -> None:
-        self.done += is_pass
+    def _advance(self) -> None:
+        self.done += 1
         self.on_progress(self.done, self.passes)
 
 
-def _has_identities(task: Task) -> bool:
-    return bool(task.env.identities(task.env.problem("train", 0)))
+def _guess_success_layer(kept: _Trials, cases: list[Case], trials: dict[str, Trial]) -> str | None:
+    held_out, oracle = kept.held_out, trials.get("oracle")
+    if oracle is None and "oracle" in held_out.env.scripted_policies():
+        oracle = filled_together([kept.scripted("oracle").trial, *trials.values()], held_out.weights)[0]
 
+    def play(scripts: Sequence[Script]) -> Trial:
+        return kept.get(["scripts", scripts], partial(held_out.trial_of_scripts, scripts)).trial
 
-def _success_layer(task: Task, trials: dict[str, Trial]) -> str | None:
-    """The heaviest built-in layer that checks answers, or else the heaviest layer if it only ever gave 0 or 1."""
-    by_weight = sorted(task.weights, key=lambda name: -task.weights[name])
-    checks = [name for name in by_weight if name in task.scorer.built_in and BUILT_IN[name].needs_answer]
-    attempts = (each for trial in trials.values() for samples in trial.attempts for each in samples)
-    is_binary = all(each.layers[by_weight[0]] in (0, 1, None) for each in attempts)
-    return task.config.eval.success_layer or next(iter(checks), by_weight[0] if is_binary else None)
+    return success_layer(held_out.task, cases, trials.values(), oracle, play)
 
 
 def _layer_gains(after: Trial, before: Trial, paired: bool) -> dict[str, Interval]:

@@ -69,11 +69,22 @@ class Evaluation(BaseModel):
             f"Changed from the run: {', '.join(changed)}." if changed else "",
             f"Brackets are 95% intervals on {pairing}.",
             f"A success is a score of 1 on {self.success_layer}." if self.success_layer else "",
-            f"Left out: {self.left_out:,} that one of the models had trained on." if self.left_out else "",
+            f"Left out: {self.left_out:,} that one of the models, or a run that it continues, had trained on."
+            if self.left_out
+            else "",
+            self._missing_scores(),
             f"Best is step {self.best_step}, chosen on validation problems." if "best" in self.policies else "",
             "Those overlap these, which flatters it." if "best" in self.policies and settings.split != "test" else "",
         ]
         return " ".join(filter(None, sentences))
+
+    def _missing_scores(self) -> str:
+        counts = []
+        for policy, score in self.policies.items():
+            counts += [f"{count:,} of {policy} on {layer}" for layer, count in score.missing.items()]
+        if not counts:
+            return ""
+        return f"Missing scores, each counted as its layer's worst or 0, whichever is worse: {', '.join(counts)}."
 
     def credits(self) -> dict[str, Interval]:
         by_grpo = (self.judged, self.reference) == ("trained", "start")
@@ -111,6 +122,8 @@ def _compared(difference: Interval, rival: str) -> str:
 def policy_table(policies: dict[str, PolicyScore], columns: dict[str, dict[str, Any]] | None = None) -> list[list[str]]:
     """A header and a row for each policy. `columns` are further ones, by title and policy. Layers come last."""
     columns = columns or {}
+    if any(score.missing for score in policies.values()):
+        columns = columns | {"Missing scores": {name: sum(score.missing.values()) for name, score in policies.items()}}
     layers = list(next(iter(policies.values())).layers) if policies else []
     ks = sorted({k for score in policies.values() for k in score.pass_at})
     table = [["Policy", "Reward", *columns, *("Success" if k == 1 else f"pass@{k}" for k in ks), *layers]]

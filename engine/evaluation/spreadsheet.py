@@ -26,6 +26,7 @@ def _lines(task: str, rows: Rows) -> Iterator[dict[str, Any]]:
                 yield {
                     **{"task": task, "policy": policy, "problem": problem, "sample": sample, "total": attempt.total},
                     **{f"layer/{name}": score for name, score in attempt.layers.items()},
+                    **{f"missing/{name}": value for name, value in attempt.stand_ins.items()},
                     **{"prompt": case.prompt, "answer": case.answer, "reply": "\n".join(attempt.replies)},
                     "finished": attempt.finished,
                     **{f"column/{name}": cell for name, cell in case.columns.items()},

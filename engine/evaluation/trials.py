@@ -1,5 +1,6 @@
 """What a policy did on each held-out problem, and what that comes to."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from statistics import fmean
@@ -22,7 +23,11 @@ class Attempt(BaseModel):
     replies: list[str]  # one for each turn
     finished: bool
     layers: dict[str, float | None]
+    stand_ins: dict[str, float] = {}  # what the total counts for each score that is missing though its layer applies
     total: float
+
+    def counted(self, layer: str) -> float | None:
+        return self.stand_ins.get(layer, self.layers[layer])
 
 
 class PolicyScore(BaseModel):
@@ -30,6 +35,7 @@ class PolicyScore(BaseModel):
     layers: dict[str, float | None]
     figures: dict[str, float]
     reply: str | None = None  # the constant policy's
+    missing: dict[str, int] = {}  # scores, by layer
     pass_at: dict[int, float] = {}  # by k, for a right-or-wrong task; at 1 it is the success rate
 
 
@@ -45,19 +51,26 @@ class Trial(BaseModel):
     @cached_property
     def layers(self) -> dict[str, list[float | None]]:
         return {
-            name: [_mean_where_given(each.layers[name] for each in samples) for samples in self.attempts]
+            name: [_mean_where_given(each.counted(name) for each in samples) for samples in self.attempts]
             for name in self.attempts[0][0].layers
         }
 
     @property
     def score(self) -> PolicyScore:
         means = {name: _mean_where_given(scores) for name, scores in self.layers.items()}
-        return PolicyScore(mean=fmean(self.totals), layers=means, figures=self.figures, reply=self.reply)
+        mean = fmean(self.totals)
+        return PolicyScore(mean=mean, layers=means, figures=self.figures, reply=self.reply, missing=self.missing)
+
+    @property
+    def missing(self) -> dict[str, int]:
+        return dict(Counter(name for samples in self.attempts for each in samples for name in each.stand_ins))
 
     def pass_at(self, layer: str) -> dict[int, float]:
         """For k of 1, 2, 4 and so on up to all samples, over the problems that the layer applies to."""
-        scores = ([each.layers[layer] for each in samples] for samples in self.attempts)
-        successes = [sum((score or 0) >= 1 for score in each) for each in scores if each.count(None) < len(each)]
+        successes = []
+        for attempts, mean in zip(self.attempts, self.layers[layer], strict=True):
+            if mean is not None:
+                successes.append(sum((each.layers[layer] or 0) >= 1 for each in attempts))
         samples = len(self.attempts[0])
         ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
         return {k: fmean(pass_at(k, samples, count) for count in successes) for k in ks if successes}

@@ -1,6 +1,7 @@
 """Answers to the inference process's requests. Torch is imported only when one needs a model."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import lru_cache
@@ -76,7 +77,9 @@ def _shared_task(config: RunConfig) -> Iterator[Task]:
 
 @lru_cache(maxsize=3)
 def _prepared(config: str) -> tuple[Task, threading.Lock]:
-    return Task(RunConfig.model_validate_json(config)).prepare(), threading.Lock()
+    task = Task(RunConfig.model_validate_json(config)).prepare()
+    weakref.finalize(task, task.env.close)  # once it has left the cache and nobody is playing on it
+    return task, threading.Lock()
 
 
 def _held_out(task: Task, number: int) -> Problem:
@@ -157,4 +160,5 @@ def _actor(task: Task, player: ModelChoice | Scripted | Reply, greedy: bool, tra
         return model_actor(policy_for(player, training), Decoding.of(task.config.sampling, greedy))
     if player.name != "constant":
         return scripted_actor(task.env.scripted_policies()[player.name])
-    return fixed_actor(Reply(str(HeldOut(task, Eval(split="validation")).scripted_trial("constant").reply)))
+    held_out = HeldOut(task, Eval(split="validation"), trained_on=frozenset())
+    return fixed_actor(Reply(str(held_out.scripted_trial("constant").reply)))

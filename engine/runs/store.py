@@ -20,6 +20,7 @@ from engine.redaction import holds_token
 from engine.runs.choices import step_named
 from engine.runs.files import LEFTOVERS, atomically, discard, read_records, remove_folder
 from engine.runs.inputs import copy_inputs
+from engine.runs.lineage import record_ancestors
 from engine.runs.run import FORMAT_VERSION, Run
 from engine.runs.status import ACTIVE, Status
 from engine.settling import settle
@@ -92,6 +93,7 @@ class RunStore:
         run = Run(self.folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{config.env.name}-{secrets.token_hex(2)}")
         with atomically(run.folder) as folder:
             folder.mkdir()
+            record_ancestors(config, folder)
             files = {
                 "run.json": json.dumps({"format_version": FORMAT_VERSION}),
                 "config.toml": to_toml(copy_inputs(config, folder)),
