@@ -110,8 +110,6 @@ def lengthen(run: Run, steps: int) -> None:
 
 def _move_the_checkpoint(run: Run, step: int) -> None:
     _, checkpoint = run.latest_checkpoint()
-    state = checkpoint / "trainer_state.json"
-    state.write_text(json.dumps(json.loads(state.read_bytes()) | {"global_step": step}))
     checkpoint.rename(checkpoint.with_name(str(step)))
     longer = run.config.model_copy(update={"train": run.config.train.model_copy(update={"max_steps": step + 1})})
     (run.folder / "config.toml").write_text(to_toml(longer), encoding="utf-8")

@@ -58,7 +58,7 @@ def main() -> None:
             ours.append((settings, show("GRPO Lab", settings, lab)))
             lengths = lengths or lab.lengths()
         tries = [{"micro_batch": size, "autocast": on} for size, on in product(options.micro_batches, options.autocast)]
-        # Continuous batching cannot be told where to end rows, so it stops at the same tokens by its own luck.
+        # Continuous batching cannot be told where to end rows, so it stops at the same tokens by its own chance.
         for settings in tries + [each | {"continuous": True} for each in tries[:1] if find_gpu()]:
             stock.append(show("TRL", settings, Trl(Path(mkdtemp(dir=scratch)), model, shape, lengths, **settings)))
     if any(each.tokens != ours[0][1].tokens for each in stock[: len(tries)]):

@@ -11,6 +11,7 @@ from engine.settings import URL_PATTERN, Json, Names, Settings, setting, suggest
 
 DEFAULT_STEPS = 100
 MAX_STEPS = 10**7
+MAX_STOP_STRINGS, MAX_STOP_LENGTH = 16, 100
 CISPO_CAP = 5.0  # what TRL advises, after the ScaleRL paper
 LENGTHS = ("max_steps", "epochs", "max_minutes")
 TRACKERS = ("tensorboard", "wandb", "trackio")
@@ -29,14 +30,30 @@ class Sampling(Settings):
     temperature: float = setting(1.0, "Temperature", "Higher explores more.", ge=0.01, le=10)
     top_p: float = setting(1.0, "Top-p", "Sample from this much of the probability; 1 is all.", gt=0, le=1)
     top_k: int = setting(0, "Top-k", "Sample from this many tokens; 0 is all.", ge=0)
+    min_p: float = setting(0.0, "Min-p", "Leave out tokens under this share of the likeliest’s; 0 is off.", ge=0, le=1)
+    repetition_penalty: float = setting(
+        1.0, "Repetition penalty", "Above 1, tokens of the prompt and the reply so far are less likely.", ge=0.1, le=10
+    )
+    stop_strings: Json[list[str]] | None = setting(
+        None, "Stop strings", 'A reply ends once it has written one, and keeps it. Like ["</answer>"].'
+    )
     by_task: Json[dict[str, dict[str, float]]] | None = setting(
         None, "By task", 'In a mix of tasks, like {"policy": {"temperature": 0.5, "top_p": 0.9}}.', widget="long"
     )
 
+    @field_validator("stop_strings")
+    @classmethod
+    def _few_and_short(cls, strings: list[str] | None) -> list[str] | None:
+        if len(strings or []) > MAX_STOP_STRINGS:
+            raise ValueError(f"give at most {MAX_STOP_STRINGS}")
+        if any(not 1 <= len(text) <= MAX_STOP_LENGTH for text in strings or []):
+            raise ValueError(f"each must have 1 to {MAX_STOP_LENGTH} characters")
+        return strings
+
     @field_validator("by_task")
     @classmethod
     def _tasks_settings_are_sound(cls, by_task: Any) -> Any:
-        allowed = [name for name in cls.model_fields if name not in ("num_generations", "by_task")]
+        allowed = [name for name in cls.model_fields if name not in ("num_generations", "stop_strings", "by_task")]
         for task, own in (by_task or {}).items():
             for key, value in own.items():
                 if key not in allowed:
@@ -48,7 +65,9 @@ class Sampling(Settings):
         return by_task
 
     def for_task(self, name: str) -> "Sampling":
-        return Sampling.model_validate(self.model_dump(exclude={"by_task"}) | (self.by_task or {})[name])
+        return Sampling.model_validate(
+            self.model_dump(exclude={"by_task"}, exclude_none=True) | (self.by_task or {})[name]
+        )
 
 
 class WarmStart(Settings):
@@ -72,6 +91,7 @@ class Train(Settings):
     prompts_per_update: int | None = setting(
         None, "Prompts an update", "Splits a step’s groups into several updates. Empty makes one.", ge=1
     )
+    num_iterations: int = setting(1, "Passes a step", "How many times a step trains on its samples.", ge=1, le=100)
     mode: Mode = setting(
         "auto", "Train on", "Single decisions from replayed states, or episodes. Auto is the task’s own way."
     )
@@ -81,11 +101,14 @@ class Train(Settings):
         0, "Replacement prompts", "Fresh prompts that a step may try in place of groups with no signal.", ge=0, le=4096
     )
     learning_rate: float = setting(5e-5, "Learning rate", "The optimiser's peak rate.", gt=0, le=1)
-    lr_scheduler_type: Literal["linear", "cosine", "constant_with_warmup"] = setting(
-        "linear", "Rate schedule", "How the rate falls after warm-up."
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = setting(
+        "linear", "Rate schedule", "How the rate falls after warm-up. Plain constant has no warm-up."
     )
     warmup_ratio: float = setting(0.0, "Warm-up share", "The share of steps over which the rate rises.", ge=0, lt=1)
     optim: Optimiser = setting("adamw_torch_fused", "Optimiser", "Fused AdamW is the fastest; 8-bit saves memory.")
+    adam_beta1: float = setting(0.9, "Adam’s β1", "How slowly AdamW’s mean of the gradient moves.", ge=0, lt=1)
+    adam_beta2: float = setting(0.999, "Adam’s β2", "How slowly AdamW’s mean of its square moves.", ge=0, lt=1)
+    adam_epsilon: float = setting(1e-8, "Adam’s ε", "Added to AdamW’s divisor, to keep it above 0.", ge=1e-30, le=1)
     weight_decay: float = setting(0.0, "Weight decay", "Pulls the adapter's weights towards zero.", ge=0, le=1)
     max_grad_norm: float = setting(1.0, "Gradient clip", "A larger gradient is scaled down; 0 is off.", ge=0)
     beta: float = setting(0.04, "KL weight (β)", "Holds the model near its start; 0 is off, and faster.", ge=0)
@@ -104,6 +127,9 @@ class Train(Settings):
     )
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"] = setting(
         "dapo", "Loss variant", "As in TRL. dapo weighs tokens equally, grpo completions."
+    )
+    importance_sampling_level: Literal["token", "sequence"] = setting(
+        "token", "Ratio level", "sequence is GSPO: one probability ratio for a whole completion."
     )
     scale_rewards: Literal["group", "batch", "none"] = setting(
         "group", "Advantage scaling", "Whose deviation of rewards the advantages are divided by."
@@ -195,6 +221,7 @@ class Lora(Settings):
     )
     rank: int = setting(8, "LoRA rank", "The adapter's size. A starting adapter keeps its own.", ge=1, le=1024)
     alpha: float = setting(16.0, "LoRA alpha", "The adapter's effect is scaled by alpha / rank.", gt=0)
+    target_modules: Names = setting([], "LoRA targets", "Like q_proj, v_proj. Empty is all the linear layers.")
 
 
 class Backend(Settings):
@@ -231,7 +258,7 @@ class Eval(Settings):
         "test", "Held-out split", "Tune settings on validation, and keep test for the final word."
     )
     samples: int = setting(1, "Samples a problem", "More narrow the intervals, and give pass@k.", ge=1, le=256)
-    seed: int = setting(0, "Sampling seed", "Every policy that is compared gets the same luck from it.", ge=0)
+    seed: int = setting(0, "Sampling seed", "Every policy that is compared gets the same random numbers from it.", ge=0)
     success_layer: str | None = setting(
         None, "Success layer", "A score of 1 on it is a success. Empty takes the layer that checks answers."
     )

@@ -1,15 +1,19 @@
 """Precision, running out of memory, vLLM's side of training, and what is refused."""
 
+import os
 import re
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch
+from accelerate import Accelerator
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+from trl.generation import vllm_generation
 
 from engine.backends import support
-from engine.backends.vllm_sampler import VllmSampler, merged_weights
+from engine.backends.vllm_sampler import MergedView, VllmSampler
 from engine.errors import ConfigError
 from engine.models import devices
 from engine.models.decoding import Decoding
@@ -17,7 +21,7 @@ from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
 from engine.models.sampler import sample
 from engine.rollouts import model_actor
-from engine.training import memory_plan, trainer, trainers, warm_start
+from engine.training import gradients, memory_plan, pipeline
 from tests.test_training import resume_here
 from tests.tiny import DEVICE, save_model, stopping_at, tiny_config, train_here, with_random_adapter
 
@@ -40,14 +44,14 @@ def test_in_fp16_an_infinite_gradient_skips_its_step_and_halves_the_scale_for_go
     model, store, spaces_env, monkeypatch
 ):
     settings = {"precision": "fp16", "train__beta": 0.0, "train__save_steps": 1, "train__max_steps": 3}
-    config, real, calls = tiny_config(model, env__name="spaces", **settings), trainer.completion_logprobs, []
+    config, real, calls = tiny_config(model, env__name="spaces", **settings), gradients.completion_logprobs, []
 
     def overflowing_in_step_two(*arguments):
         calls.append(real(*arguments))
         calls[-1][0].register_hook(lambda gradient: gradient * (1e6 if len(calls) == 2 else 1))  # finite in fp32
         return calls[-1]
 
-    monkeypatch.setattr(trainer, "completion_logprobs", overflowing_in_step_two)
+    monkeypatch.setattr(gradients, "completion_logprobs", overflowing_in_step_two)
     run = train_here(store, config, stopping_at("grpo", 2))
     resume_here(run)
     assert run.status().setup["precision"] == "float16 with loss scaling"
@@ -90,9 +94,9 @@ def test_running_out_of_memory_changes_nothing_but_the_chunks(when, rhythm_model
     config = tiny_config(rhythm_model, device="cpu", warm_start__steps=1, warm_start__optim="sgd", **own)
     roomy = train_here(store, config)
 
-    limits = iter([4])  # the first micro-batch fits, so its gradients are there to be lost
+    limits = iter([8, 4])  # the warm start fits. So does the first micro-batch, whose gradients can then be lost.
     tight_logprobs = short_of_memory(completion_logprobs, lambda: next(limits, 1), when)
-    monkeypatch.setattr(trainer, "completion_logprobs", tight_logprobs)
+    monkeypatch.setattr(gradients, "completion_logprobs", tight_logprobs)
     monkeypatch.setattr(model_actor, "sample", short_of_memory(sample, lambda: 3, "forward"))
     tight = train_here(store, config)
     assert tight.status().state == "finished" and "smaller chunks" in tight.status().notes[0]
@@ -104,7 +108,7 @@ def test_running_out_of_memory_changes_nothing_but_the_chunks(when, rhythm_model
 def test_a_run_fails_for_memory_only_when_one_row_does_not_fit(rhythm_model, store, monkeypatch):
     sizes = []
     never = short_of_memory(completion_logprobs, lambda: 0, "forward")
-    monkeypatch.setattr(warm_start, "completion_logprobs", lambda *given: sizes.append(len(given[1])) or never(*given))
+    monkeypatch.setattr(gradients, "completion_logprobs", lambda *given: sizes.append(len(given[1])) or never(*given))
     status = train_here(store, tiny_config(rhythm_model, warm_start__steps=1)).status()
     assert sizes == [8, 4, 2, 1] and "Memory ran out" in status.failure.cause
 
@@ -130,18 +134,30 @@ def test_the_memory_plan_allows_for_all_that_the_backward_pass_keeps(tmp_path):
     assert 0 < (kept_bytes(48) - kept_bytes(16)) / 64 < allowed
 
 
-def test_vllm_gets_merged_copies_under_the_bases_names_and_the_base_stays_as_it_is(model):
+def test_vllm_gets_merged_copies_under_the_bases_names_and_the_base_stays_as_it_is(model, monkeypatch):
     base = load_base(model, DEVICE, "fp32")
     policy, before = with_random_adapter(base), {name: each.clone() for name, each in base.model.state_dict().items()}
     served = AutoModelForCausalLM.from_pretrained(model).to(DEVICE)
-    served.load_state_dict(dict(merged_weights(policy.transformer)))
+
+    def load_weights(weights):
+        assert not served.load_state_dict(dict(weights), strict=False).unexpected_keys
+
+    engine = MagicMock()  # vLLM needs a GPU, but TRL's side of the exchange is real
+    engine.llm_engine.model_executor.driver_worker.model_runner.model.load_weights = load_weights
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda: True)
+    monkeypatch.setattr(vllm_generation, "LLM", lambda **_: engine, raising=False)
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # where TRL names the process's rank
+    view, accelerator = MergedView(policy.transformer), Accelerator(cpu=DEVICE == "cpu")
+    vllm_generation.VLLMGeneration(view, accelerator, base.encoder.tokenizer, max_num_seqs=1).sync_weights()
     prompt, completion = [0, 40, 50], [60]
     theirs = served(torch.tensor([prompt], device=DEVICE)).logits[0, -1].log_softmax(0)[completion]
     torch.testing.assert_close(theirs, completion_logprobs(policy, [prompt], [completion])[0][0], atol=1e-4, rtol=0)
     torch.testing.assert_close(base.model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_a_sampler_with_other_odds_is_synced_each_step_and_weighed_by_importance(model, store, spaces_env, monkeypatch):
+def test_a_sampler_with_other_probabilities_is_synced_each_step_and_weighed_by_importance(
+    model, store, spaces_env, monkeypatch
+):
     """vLLM itself needs a GPU. Its stand-in draws as ours does, and reports each token as half as likely."""
     synced = []
 
@@ -153,16 +169,16 @@ def test_a_sampler_with_other_odds_is_synced_each_step_and_weighed_by_importance
             drawn = sample(
                 self.policy, prompts, [each["seed"] for each in settings], Decoding(settings[0]["max_tokens"])
             )
-            odds = (completion_logprobs(self.policy, prompts, drawn)[0] - torch.tensor(2).log()).tolist()
-            return drawn, [[[each] for each in row[: len(ids)]] for row, ids in zip(odds, drawn, strict=True)]
+            halved = (completion_logprobs(self.policy, prompts, drawn)[0] - torch.tensor(2).log()).tolist()
+            return drawn, [[[each] for each in row[: len(ids)]] for row, ids in zip(halved, drawn, strict=True)]
 
     def attach(actors, config, _accelerator, step):
         actors.sampler = StandIn(config, actors.policy, step)
 
     config = tiny_config(model, env__name="spaces", train__beta=0.0, train__max_steps=2)
     own = train_here(store, config).metrics()[0]
-    monkeypatch.setattr(trainers, "chosen_sampler", lambda _: "vllm")
-    monkeypatch.setattr(trainers, "attach_vllm", attach)
+    monkeypatch.setattr(pipeline, "chosen_sampler", lambda _: "vllm")
+    monkeypatch.setattr(pipeline, "attach_vllm", attach)
     other = train_here(store, config).metrics()[0]
     assert synced == [0, 1] and other["reward"] == own["reward"]
     assert other["grad_norm"] == pytest.approx(2 * own["grad_norm"], rel=1e-3)

@@ -7,7 +7,8 @@ from engine.errors import ConfigError
 from engine.runs.curves import charts_of
 from engine.runs.files import read_records
 from engine.runs.rollout_log import step_rollouts
-from engine.training import trainer
+from engine.training import gradients
+from engine.training.grpo import Grpo
 from tests.test_training import assert_same_run, resume_here
 from tests.tiny import dataset_config, stopping_at, tiny_config, train_here
 
@@ -59,8 +60,8 @@ def levels_of(run):
 
 
 def test_each_stage_has_its_own_settings_and_difficulty_rises_on_validation(staged, store, monkeypatch):
-    real, temperatures = trainer.completion_logprobs, set()
-    monkeypatch.setattr(trainer, "completion_logprobs", lambda *given: temperatures.update(given[3]) or real(*given))
+    real, temperatures = gradients.completion_logprobs, set()
+    monkeypatch.setattr(gradients, "completion_logprobs", lambda *given: temperatures.update(given[3]) or real(*given))
     run = train_here(store, staged)
     lines = run.metrics()
     assert levels_of(run) == list("11222222") and [line["stage"] for line in lines] == [1] * 4 + [2] * 4
@@ -83,13 +84,14 @@ def test_a_resume_within_a_stage_or_at_its_end_changes_nothing(step, staged, sto
 
 def test_a_crash_after_a_boundary_goes_back_to_the_checkpoint_before_it(staged, store, monkeypatch):
     config = override(staged, ["train.eval_steps=3", "warm_start.steps=0"])
-    straight, real = train_here(store, config), trainer.GrpoTrainer._as_tensors
+    straight, real = train_here(store, config), Grpo.advantages
+
+    def crashing_in_step_six(grpo, step, samples):
+        result = real(grpo, step, samples)  # which has logged the step's rollouts
+        return result if step < 5 else 1 / 0
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            trainer.GrpoTrainer,
-            "_as_tensors",
-            lambda self, rows: real(self, rows) if self.state.global_step < 5 else 1 / 0,
-        )
+        patch.setattr(Grpo, "advantages", crashing_in_step_six)
         crashed = train_here(store, config)
     assert (crashed.status().state, crashed.steps_done(), crashed.saved_step()) == ("failed", 5, 4)
     resume_here(crashed)

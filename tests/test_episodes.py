@@ -17,7 +17,7 @@ from engine.rollouts.collector import collect
 from engine.rollouts.model_actor import model_actor
 from engine.rollouts.scripted import fixed_actor
 from engine.runs.rollout_log import step_rollouts
-from engine.training import trainer
+from engine.training import gradients
 from tests.tiny import DEVICE, END_OF_TURN, save_model, task_of, tiny_config, train_here, with_random_adapter
 
 TURNS = 4
@@ -105,8 +105,8 @@ def test_a_transcript_of_ordinary_text_is_what_the_template_gives(policy):
 
 
 def test_only_sampled_tokens_carry_loss(terse, store, monkeypatch):
-    real, seen = trainer.completion_logprobs, []
-    monkeypatch.setattr(trainer, "completion_logprobs", lambda *given: seen.append(given[1:3]) or real(*given))
+    real, seen = gradients.completion_logprobs, []
+    monkeypatch.setattr(gradients, "completion_logprobs", lambda *given: seen.append(given[1:3]) or real(*given))
     run = train_here(store, tiny_config(terse, env__name="talks", train__max_steps=1, train__beta=0.0))
     ((prompts, completions),) = seen
     turns = [turn for group in step_rollouts(run)["groups"] for each in group["rollouts"] for turn in each["replies"]]

@@ -3,15 +3,17 @@
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import psutil
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
-from engine.backends import meeting
+from engine.backends import launch, meeting
 from engine.config_files import override
-from engine.training import memory_plan
+from engine.training import memory_plan, pipeline
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 from tests.tiny import save_model, stopping_at, tiny_config, train_here
@@ -33,6 +35,22 @@ follower.main(pathlib.Path(sys.argv[1]), 1)
 def one_group_at_a_time(monkeypatch):
     """So that one process and two have the same micro-batches, within which some terms of the loss are means."""
     monkeypatch.setattr(memory_plan, "CPU_ACTIVATION_BYTES", 0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate(monkeypatch):
+    """Accelerate is set up once in a process. A worker has one process group in its life, and a test has several."""
+
+    @contextmanager
+    def leading(reporter):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        try:
+            with launch.leading(reporter) as team:
+                yield team
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+
+    monkeypatch.setattr(pipeline, "leading", leading)
 
 
 def followers():

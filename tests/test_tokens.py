@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine.backends.team import Team
 from engine.envs.contract import Problem
 from engine.envs.registry import make_environment
 from engine.errors import InputError
@@ -16,10 +17,8 @@ from engine.models.sampler import sample
 from engine.rollouts.collector import collect
 from engine.rollouts.model_actor import model_actor
 from engine.runs.choices import base_choice, choose
-from engine.training.batches import BatchSource, Row
-from engine.training.memory_plan import MemoryPlan
-from engine.training.schedule import Schedule
-from engine.training.trainer import GrpoTrainer
+from engine.training.gradients import Gradients
+from engine.training.losses import Row, make_batch
 from tests.tiny import (
     BOS,
     END_OF_TURN,
@@ -92,17 +91,13 @@ def test_the_checkpoints_sampling_settings_are_ignored(settings, tmp_path):
     assert sample(opinionated, *arguments) == sample(neutral, *arguments)
 
 
-def test_the_real_end_token_is_trained_on_and_padding_is_not(model, store, spaces_env):
-    config = tiny_config(model, env__name="spaces", train__beta=0.0)
-    run, policy = store.create(config), with_random_adapter(load_base(model, "cpu", "fp32"))
+def test_the_real_end_token_is_trained_on_and_padding_is_not(model):
+    policy = with_random_adapter(load_base(model, "cpu", "fp32"))
     assert policy.encoder.tokenizer.pad_token_id == EOS
-    trainer = GrpoTrainer(run, policy, BatchSource(run, None, None), MemoryPlan(2, 1, False), Schedule(1))
-    batch = trainer._as_tensors(
-        [Row([0, 5], [7, EOS], True, 1.0, 1.0), Row([0, EOS, 6], [7, 8, 9, EOS], True, -1.0, 1.0)]
-    )
-    assert batch["completion_mask"].tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
-    logprobs, _ = trainer._logprobs(policy, batch["rows"])
-    assert (logprobs != 0).int().tolist() == batch["completion_mask"].tolist()
+    batch = make_batch([Row([0, 5], [7, EOS]), Row([0, EOS, 6], [7, 8, 9, EOS])], 1, 6, policy.device)
+    assert batch.mask.tolist() == [[1, 1, 0, 0], [1, 1, 1, 1]]
+    logprobs = Gradients(policy, Team(), None, False).fixed_logprobs(policy, batch)
+    assert (logprobs != 0).int().tolist() == batch.mask.tolist()
 
 
 def test_a_prompt_beyond_the_context_is_refused_and_never_cut(model):

@@ -1,4 +1,6 @@
-"""The contract with the pinned TRL release: a whole accumulated step's gradients equal stock TRL's."""
+"""TRL's trainer is the oracle: on the same samples, each update's gradients equal stock TRL's."""
+
+from statistics import fmean
 
 import pytest
 import torch
@@ -7,31 +9,59 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from engine.backends.team import Team
 from engine.models.adapters import save_adapter
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.rollouts.model_actor import model_actor
-from engine.training.batches import BatchSource
+from engine.training.actors import Actors
 from engine.training.curriculum import Curriculum
+from engine.training.grpo import Grpo
+from engine.training.loop import Loop
+from engine.training.losses import LOSSES
 from engine.training.memory_plan import MemoryPlan
+from engine.training.reporter import Reporter
 from engine.training.schedule import Schedule
-from engine.training.trainer import GrpoTrainer
 from tests.tiny import DEVICE, Spaces, nudge, save_model, task_of, tiny_config, with_random_adapter
 
 PROMPTS, SAMPLES, LENGTH, TEMPERATURE = 4, 4, 12, 0.8
+# The later passes meet a policy that has moved far enough for some ratios to be clipped.
+THREE_PASSES = {"num_iterations": 3, "optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant"}
+CLIP_RANGES = {name: {"epsilon": 0.02, "epsilon_high": 1.02 if name == "cispo" else 0.03} for name in LOSSES}
 
 
-def gradient_of_one_step(trainer):
+def flat_gradient(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+
+
+def our_loop(run, policy, actor, plan):
+    schedule = Schedule(run.config.train.max_steps)
+    curriculum = Curriculum(run, task_of(run.config), schedule)
+    grpo = Grpo(run, Actors(policy, run.config.sampling, Team()), plan, curriculum)
+    grpo.actor_at = lambda _: actor
+    return Loop(run, grpo, plan, schedule, Team())
+
+
+def our_gradients(run, policy, actor, plan):
+    """[updates, weights]."""
+    loop, captured = our_loop(run, policy, actor, plan), []
+    nudge(policy.model, seed=1)  # away from the reference, so that KL has a gradient
+    loop.optimizer.register_step_pre_hook(lambda *_: captured.append(flat_gradient(policy.model)))
+    loop.train(Reporter(run))
+    return torch.stack(captured)
+
+
+def trls_gradients(trainer):
     captured = []
 
     class Capture(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
-            captured.extend(weight.grad.flatten() for weight in model.parameters() if weight.requires_grad)
+            captured.append(flat_gradient(model))
 
-    nudge(trainer.model, seed=1)  # away from the reference, so that KL has a gradient
+    nudge(trainer.model, seed=1)
     trainer.add_callback(Capture())
     trainer.train()
-    return torch.cat(captured)
+    return torch.stack(captured)
 
 
 class UnpaddedTrl(GRPOTrainer):
@@ -61,6 +91,20 @@ class UnpaddedTrl(GRPOTrainer):
         # These average within a micro-batch, which TRL fills at random: only a single one is comparable.
         ("llama", {"loss_type": "bnpo", "entropy_coef": 0.05, "beta": 0.0}, MemoryPlan(4, 1, False)),
         ("llama", {"top_entropy_quantile": 0.3, "entropy_coef": 0.05}, MemoryPlan(4, 1, False)),
+        *(
+            (
+                "llama",
+                {"loss_type": name, "importance_sampling_level": level} | THREE_PASSES | CLIP_RANGES[name],
+                MemoryPlan(4, 1, False) if name == "bnpo" else MemoryPlan(2, 2, False),
+            )
+            for name in LOSSES
+            for level in ("token", "sequence")
+        ),
+        (
+            "llama",
+            THREE_PASSES | {"optim": "adamw_torch", "adam_beta1": 0.5, "adam_beta2": 0.8, "adam_epsilon": 0.5},
+            MemoryPlan(4, 1, False),
+        ),
     ],
     ids=str,
 )
@@ -85,8 +129,7 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
         responses.extend(act(requests))
         return responses
 
-    source = BatchSource(run, Curriculum(run, task_of(config), Schedule(1)), lambda _: recording)
-    ours = gradient_of_one_step(GrpoTrainer(run, policy, source, plan, Schedule(1)))
+    ours = our_gradients(run, policy, recording, plan)
     assert len({len(each.prompt_ids) for each in responses}) > 1
     assert {each.reply.finished for each in responses} == {True, False}
 
@@ -119,12 +162,24 @@ def test_gradients_equal_stock_trl(model_type, settings, plan, tmp_path, store, 
             temperature=TEMPERATURE,
             per_device_train_batch_size=plan.prompts_per_micro_batch * SAMPLES,
             gradient_accumulation_steps=plan.micro_batches,
-            **settings,
+            logging_steps=1,
+            **settings | {"max_steps": config.train.num_iterations},  # TRL counts each update as a step
         ),
     )
-    expected = gradient_of_one_step(stock)
-    assert expected.norm() > 1e-3
-    assert (ours - expected).norm() < 1e-4 * expected.norm()
+    expected = trls_gradients(stock)
+    assert len(ours) == len(expected) == config.train.num_iterations
+    assert (expected.norm(dim=1) > 1e-3).all()
+    assert ((ours - expected).norm(dim=1) < 1e-4 * expected.norm(dim=1)).all()
+
+    (logged,) = run.metrics()
+    if "epsilon" in settings and settings["loss_type"] != "sapo":
+        assert logged["cispo_clip_ratio" if settings["loss_type"] == "cispo" else "clip_ratio/region_mean"] > 0
+    if plan.micro_batches == 1:  # so that the means are over the same rows
+        updates = stock.state.log_history[:-1]
+        assert logged["loss"] == pytest.approx(updates[-1]["loss"], abs=1e-5)
+        for name in updates[0]:
+            if name.startswith(("kl", "entropy", "clip_ratio/", "policy_loss")):
+                assert logged[name] == pytest.approx(fmean(each[name] for each in updates), rel=1e-3, abs=1e-5), name
 
 
 def test_a_step_runs_each_prompt_once_for_the_policy_and_the_opening_once_a_run_for_the_reference(
@@ -135,8 +190,7 @@ def test_a_step_runs_each_prompt_once_for_the_policy_and_the_opening_once_a_run_
     embedding = policy.transformer.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda module, ids: seen.append((module is embedding, ids[0].numel())))
     actor = model_actor(policy, Decoding.of(config.sampling))
-    source = BatchSource(run, Curriculum(run, task_of(config), Schedule(2)), lambda _: actor)
-    GrpoTrainer(run, policy, source, MemoryPlan(2, 1, False), Schedule(2)).train()
+    our_loop(run, policy, actor, MemoryPlan(2, 1, False)).train(Reporter(run))
     own, reference = ([count for is_own, count in seen if is_own == wanted] for wanted in (True, False))
     assert own[1::2] == [2, 2]  # after sampling, only each prompt's last token
     opening, *later = reference

@@ -17,7 +17,7 @@ from engine.models.loading import load_base
 from engine.runs.curves import charts_of
 from engine.runs.files import read_records
 from engine.runs.rollout_log import step_rollouts
-from engine.training import memory_plan, trainer
+from engine.training import gradients, memory_plan
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 from tests.stand_in_hub import Repo
@@ -198,14 +198,14 @@ def test_bf16_keeps_the_adapter_and_its_reference_exact(two_epochs, store):
 
 
 def test_a_step_with_an_infinite_gradient_is_skipped(model, store, spaces_env, monkeypatch):
-    real = trainer.completion_logprobs
+    real = gradients.completion_logprobs
 
     def overflowing(*arguments):
         logprobs, entropies = real(*arguments)
         logprobs.register_hook(lambda gradient: gradient * torch.inf)
         return logprobs, entropies
 
-    monkeypatch.setattr(trainer, "completion_logprobs", overflowing)
+    monkeypatch.setattr(gradients, "completion_logprobs", overflowing)
     run = train_here(store, tiny_config(model, env__name="spaces", train__max_steps=1, train__beta=0.0))
     assert run.metrics()[0]["grad_norm"] is None
     torch.testing.assert_close(weights(run.final_adapter), weights(run.start_adapter), atol=0, rtol=0)

@@ -19,8 +19,8 @@ from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
 from engine.runs.choices import choose
 from engine.runs.rollout_log import step_rollouts
-from engine.training import trainer
-from engine.training.batches import BatchSource
+from engine.training import gradients
+from engine.training.grpo import Grpo
 from engine.training.reporter import Reporter
 from engine.training.worker import work
 from tests.test_training import resume_here
@@ -65,8 +65,8 @@ def test_a_whole_trained_model_chats_and_is_another_runs_base(model, store, spac
 def test_several_updates_from_one_batch_end_on_stock_trls_weights(model, store, spaces_env, tmp_path, monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     monkeypatch.setattr("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda batch: batch)  # ours keep groups whole
-    real, rows = BatchSource.sample, []
-    monkeypatch.setattr(BatchSource, "sample", lambda *given: (drawn := real(*given), rows.extend(chain(*drawn[0])))[0])
+    real, rows = Grpo.advantages, []
+    monkeypatch.setattr(Grpo, "advantages", lambda *given: (drawn := real(*given), rows.extend(chain(*drawn[0])))[0])
     settings = {
         "optim": "sgd",
         "learning_rate": 0.1,
@@ -108,9 +108,11 @@ def test_several_updates_from_one_batch_end_on_stock_trls_weights(model, store, 
 
 
 def test_each_task_is_sampled_and_trained_at_its_own_temperature(model, store, tmp_path, monkeypatch):
-    real, seen = trainer.completion_logprobs, []
+    real, seen = gradients.completion_logprobs, []
     monkeypatch.setattr(
-        trainer, "completion_logprobs", lambda *given: seen.extend(zip(given[2], given[3], strict=True)) or real(*given)
+        gradients,
+        "completion_logprobs",
+        lambda *given: seen.extend(zip(given[2], given[3], strict=True)) or real(*given),
     )
     by_task = {"topic 1": {"temperature": 0.01, "max_completion_length": 3}}
     settings = {"env__task_column": "topic", "train__prompts_per_step": 30, "train__max_steps": 1, "train__beta": 0.0}

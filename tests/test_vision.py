@@ -10,6 +10,7 @@ from PIL import Image as Pillow
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import GRPOConfig, GRPOTrainer
 
+from engine.config_sections import Lora
 from engine.envs.contract import images_of
 from engine.envs.dataset.pictures import with_images
 from engine.envs.registry import make_environment
@@ -17,19 +18,15 @@ from engine.errors import InputError
 from engine.evaluation.stored import read_rows, stored_evaluation
 from engine.hub.export import export_run
 from engine.images import Image
-from engine.models.adapters import save_adapter
+from engine.models.adapters import save_adapter, with_new_adapter
 from engine.models.decoding import Decoding
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
 from engine.models.sampler import sample
 from engine.rollouts.model_actor import model_actor
 from engine.runs.rollout_log import step_rollouts
-from engine.training.batches import BatchSource
-from engine.training.curriculum import Curriculum
 from engine.training.memory_plan import MemoryPlan
-from engine.training.schedule import Schedule
-from engine.training.trainer import GrpoTrainer
-from tests.test_trainer_against_trl import gradient_of_one_step
+from tests.test_trainer_against_trl import our_gradients, trls_gradients
 from tests.tiny import DEVICE, dataset_config, task_of, tiny_config, train_here, with_random_adapter
 from tests.tiny_vision import picture, save_vision_model, write_verl
 
@@ -91,8 +88,7 @@ def test_gradients_with_images_equal_stock_trls(seeing, tmp_path, store):
         responses.extend(act(requests))
         return responses
 
-    source = BatchSource(run, Curriculum(run, task_of(config), Schedule(1)), lambda _: recording)
-    ours = gradient_of_one_step(GrpoTrainer(run, policy, source, MemoryPlan(2, 1, False), Schedule(1)))
+    ours = our_gradients(run, policy, recording, MemoryPlan(2, 1, False))
 
     class GivenOurSamples(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *_, **__):
@@ -134,7 +130,7 @@ def test_gradients_with_images_equal_stock_trls(seeing, tmp_path, store):
             **settings,
         ),
     )
-    expected = gradient_of_one_step(stock)
+    expected = trls_gradients(stock)
     assert expected.norm() > 1e-3 and (ours - expected).norm() < 1e-4 * expected.norm()
 
 
@@ -205,3 +201,10 @@ def test_a_photo_is_seen_upright_and_on_white():
     Pillow.new("RGB", (40, 20)).save(file := BytesIO(), "JPEG", exif=exif)
     assert Image(file.getvalue()).size == Image(file.getvalue()).pixels().size == (20, 40)
     assert Image.of(Pillow.new("RGBA", (4, 4))).pixels().getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_chosen_targets_leave_the_tower_alone(seeing):
+    policy = with_new_adapter(load_base(seeing, DEVICE, "fp32"), Lora(target_modules="q_proj, mlp.down_proj"), 0)
+    adapted = [name for name, weight in policy.model.named_parameters() if weight.requires_grad]
+    assert {name.split(".")[-4] for name in adapted} == {"q_proj", "down_proj"}
+    assert all("text_model" in name or "language_model" in name for name in adapted)

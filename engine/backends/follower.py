@@ -16,10 +16,10 @@ from engine.runs.run import Run
 def _follow(meeting: Path, rank: int) -> None:
     with importing("torch"):
         from engine.backends.launch import joined  # these take seconds, so the parent is watched first
-        from engine.training.trainers import follow
+        from engine.training.pipeline import follow_run
 
     with joined(meeting, read_layout(meeting), rank) as team:
-        follow(Run(meeting.parent), team)
+        follow_run(Run(meeting.parent), team)
 
 
 def _end(code: int) -> None:

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
+from accelerate.utils import gather_object
 
 
 class ConnectionLost(RuntimeError):
@@ -73,6 +75,12 @@ class Team:
             if isinstance(result, Exception):
                 raise result
         return results
+
+    def gather(self, values: torch.Tensor) -> torch.Tensor:
+        """Every rank calls it with some values, in one dimension, and gets them all."""
+        if self.size == 1:
+            return values
+        return torch.cat(gather_object([values.cpu()])).to(values.device)
 
     def _serve(self, call: _Call) -> list[Any]:
         try:

@@ -1,8 +1,6 @@
 """Unsloth as the model of GRPO: its kernels for the update, and its `fast_inference` for sampling.
 
-It is imported after TRL, on purpose. Importing it replaces TRL's GRPOTrainer with a rewritten one that never calls our
-log-probs; ours is by then built on the original. Its model patches act only on the models that it loads, so the warm
-start and the evaluation keep the native path.
+Its patches act only on the models that it loads, so the warm start and the evaluation keep the native path.
 """
 
 import os

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from peft.tuners.lora import LoraLayer
-from torch import Tensor
-from trl.generation.vllm_generation import VLLMGeneration, extract_logprobs
 
 from engine.config import RunConfig
 from engine.errors import InputError
@@ -16,6 +14,7 @@ from engine.models.adapters import ADAPTER
 from engine.models.decoding import Decoding
 from engine.models.policy import Policy
 from engine.models.same_model import is_same_model
+from engine.models.sampler import ends_at_stop_string
 from engine.rollouts.model_actor import Drawn
 from engine.training.actors import Actors
 
@@ -26,10 +25,12 @@ Prompts = Sequence[Sequence[int]]
 
 def attach_vllm(actors: Actors, config: RunConfig, accelerator: Accelerator, step: Callable[[], int]) -> None:
     """Every rank calls it. `step` counts updates, after each of which vLLM needs the weights again."""
+    from trl.generation.vllm_generation import VLLMGeneration  # takes seconds, which other runs are spared
+
     backend, width = config.backend, config.backend.tensor_parallel
     try:
-        generation = _Generation(
-            actors.policy.transformer,
+        generation = VLLMGeneration(
+            MergedView(actors.policy.transformer),
             accelerator,
             actors.policy.encoder.tokenizer,
             mode="server" if backend.vllm_url else "colocate",
@@ -56,23 +57,26 @@ def context_length(config: RunConfig, policy: Policy) -> int:
     return min(config.backend.vllm_context, policy.encoder.context_length or config.backend.vllm_context)
 
 
-def merged_weights(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """By their names in the base model, with the adapter added to copies."""
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
-    for name, weight in model.named_parameters():
-        layer, is_adapted, kind = name.partition(".base_layer.")
-        if is_adapted and kind == "weight":
-            with torch.no_grad():
-                merged = (weight.float() + layers[layer].get_delta_weight(ADAPTER)).to(weight.dtype)
-            yield f"{layer}.weight", merged
-        elif ".lora_" not in name:
-            yield name.replace(".base_layer", ""), weight.data
+class MergedView(torch.nn.Module):
+    """What TRL sends to vLLM: the weights by their names in the base model, with the adapter added to copies.
 
+    Given the PEFT model, TRL would merge the adapter and take it out again, which in 16 bits changes the base.
+    """
 
-class _Generation(VLLMGeneration):
-    def _iter_named_params(self) -> Iterator[tuple[str, Tensor]]:
-        """TRL merges the adapter into the base and takes it out again, which in 16 bits changes the base each time."""
-        return merged_weights(self.model)
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.name_or_path = model, model.name_or_path
+
+    def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
+        layers = {name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)}
+        for name, weight in self.model.named_parameters():
+            layer, is_adapted, kind = name.partition(".base_layer.")
+            if is_adapted and kind == "weight":
+                with torch.no_grad():
+                    merged = (weight.float() + layers[layer].get_delta_weight(ADAPTER)).to(weight.dtype)
+                yield f"{layer}.weight", merged
+            elif ".lora_" not in name:
+                yield name.replace(".base_layer", ""), weight.data
 
 
 class VllmSampler:
@@ -93,15 +97,27 @@ class VllmSampler:
             "temperature": decoding.temperature,
             "top_p": decoding.top_p,
             "top_k": decoding.top_k,
+            "min_p": decoding.min_p,
+            "repetition_penalty": decoding.repetition_penalty,
             "logprobs": 0,  # of the sampled token alone
             "stop_token_ids": sorted(self.policy.encoder.stop_ids),
             "ignore_eos": True,  # the run's end tokens govern, and not the checkpoint's
         }
+        if decoding.stop_strings:  # which may be special tokens
+            shared |= {"stop": list(decoding.stop_strings), "skip_special_tokens": False}
         completions, logprobs = self.generate(prompts, [shared | {"seed": seed % 2**63} for seed in seeds])
-        return [
-            Drawn(list(ids), [torch.nan if first is None else first for first, *_ in row])
-            for ids, row in zip(completions, logprobs, strict=True)
-        ]
+        drawn = []
+        for ids, row in zip(completions, logprobs, strict=True):
+            length = self._length_to_stop_string(ids, decoding)
+            drawn.append(Drawn(list(ids[:length]), [torch.nan if own is None else own for own, *_ in row[:length]]))
+        return drawn
+
+    def _length_to_stop_string(self, ids: Sequence[int], decoding: Decoding) -> int:
+        """vLLM looks for them apart from its engine, which may be some tokens further on by then."""
+        for length in range(1, len(ids) if decoding.stop_strings else 0):
+            if ends_at_stop_string(self.policy, ids[:length], decoding):
+                return length
+        return len(ids)
 
     def sync(self) -> None:
         raise NotImplementedError
@@ -115,11 +131,12 @@ def generate_here(
     generate: Any, prompts: Prompts, settings: list[dict[str, Any]], **options: Any
 ) -> tuple[Prompts, Any]:
     """With the `generate` of a vLLM engine in this process."""
+    from trl.generation.vllm_generation import extract_logprobs
     from vllm import SamplingParams
 
     outputs = generate(
         [{"prompt_token_ids": list(ids)} for ids in prompts],
-        sampling_params=[SamplingParams(**each, detokenize=False) for each in settings],
+        sampling_params=[SamplingParams(**each, detokenize="stop" in each) for each in settings],
         use_tqdm=False,
         **options,
     )
@@ -127,7 +144,7 @@ def generate_here(
 
 
 class _ColocatedSampler(VllmSampler):
-    def __init__(self, config: RunConfig, policy: Policy, step: Callable[[], int], generation: _Generation) -> None:
+    def __init__(self, config: RunConfig, policy: Policy, step: Callable[[], int], generation: Any) -> None:
         super().__init__(config, policy, step)
         self.generation = generation
 

@@ -25,7 +25,6 @@ def rehearse(reporter: Reporter) -> None:
         from engine.models.devices import total_memory
         from engine.training import pipeline, setup
         from engine.training.schedule import Schedule
-        from engine.training.stage import run_stage
         from engine.training.validation import validation_size
 
     setup.fix_quantization(reporter)
@@ -41,17 +40,16 @@ def rehearse(reporter: Reporter) -> None:
             pipeline.make_start(reporter, task, base, team)
             reporter.report("timing")
             cost = pipeline.time_evaluation(reporter, task, base, TIMING_SECONDS) if problems else None
-            with pipeline.grpo_stage(reporter, task, base, team, Schedule(steps)) as (trainer, source):
+            with pipeline.grpo_stage(reporter, task, base, team, Schedule(steps)) as (loop, grpo):
                 for batch in range(1, batches):  # first, so that the update's time is not that of a cold start
                     reporter.report("sampling", batch - 1, batches - 1)
-                    append_record(rehearsal_log(run), source.sample(batch, batches)[1])
-                untaught = source.actor_at
-                source.actor_at = lambda temperature: (
-                    as_if_taught(task, untaught, temperature, lengths)
-                    if trainer.state.global_step
-                    else untaught(temperature)
+                    samples, metrics = grpo.sample(batch, for_update=False)
+                    append_record(rehearsal_log(run), metrics | grpo.advantages(batch, samples)[1])
+                untaught = grpo.actor_at
+                grpo.actor_at = lambda temperature: (
+                    as_if_taught(task, untaught, temperature, lengths) if loop.step else untaught(temperature)
                 )
-                run_stage(trainer, "grpo", reporter)
+                loop.train(reporter)
         append_record(rehearsal_log(run), run.metrics()[0])
 
         measurements = Measurements(

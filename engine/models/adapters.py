@@ -5,6 +5,7 @@ toggled or merged, so the base cannot change and any number of policies can run 
 """
 
 import re
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import chain
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from peft import (
     LoraConfig,
     PeftConfig,
@@ -25,7 +28,6 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from engine.config_sections import Lora
 from engine.errors import InputError
@@ -33,6 +35,7 @@ from engine.models.attention import language_model
 from engine.models.policy import Policy
 from engine.models.projection import is_plain_lora, projection
 from engine.models.same_model import is_same_model
+from engine.settings import suggest
 
 ADAPTER = "default"
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -44,7 +47,7 @@ def with_new_adapter(base: Policy, settings: Lora, seed: int) -> Policy:
         task_type="CAUSAL_LM",
         r=settings.rank,
         lora_alpha=settings.alpha,
-        target_modules=rf"{re.escape(_language_part(base))}\..*_proj" if base.vision else "all-linear",
+        target_modules=_targets(base, settings.target_modules),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in base.model.modules()),
     )
     return _adapted(base, config)
@@ -85,14 +88,39 @@ def frozen_copy(policy: Policy) -> Policy:
 
 
 def save_adapter(model: PeftModel, folder: Path) -> None:
-    # Only the trained adapter: with TRL's reference copy beside it, a resume would load that instead.
-    model.save_pretrained(str(folder), selected_adapters=[ADAPTER], save_embedding_layers=False)
+    model.save_pretrained(str(folder), save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)
 
 
+def load_adapter_weights(model: PeftModel, folder: Path) -> None:
+    """Over those of the adapter that it has."""
+    weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
+    _check_fit(weights, get_peft_model_state_dict(model, save_embedding_layers=False))
+    set_peft_model_state_dict(model, weights)
+
+
+def _targets(base: Policy, names: list[str]) -> str | list[str]:
+    """For PEFT, which passes over a name that matches nothing, and would also adapt a vision tower."""
+    inside = re.escape(_language_part(base))
+    if names in ([], ["all-linear"]):
+        return rf"{inside}\..*_proj" if base.vision else "all-linear"
+    layers = []
+    for path, module in language_model(base.model).named_modules(prefix=_language_part(base)):
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            layers.append(path)
+    for name in names:
+        if not any(path.endswith(f".{name}") for path in layers):
+            known = dict.fromkeys(path.rpartition(".")[2] for path in layers)
+            raise InputError(f"lora.target_modules: no linear layer in the blocks is {name!r}. {suggest(name, known)}")
+    return rf"{inside}\.(.*\.)?({'|'.join(map(re.escape, names))})" if base.vision else names
+
+
 def _weights_file(source: str | Path) -> str:
-    if file := cached_file(source, SAFETENSORS_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
-        return file
+    if not Path(source).is_dir():
+        with suppress(RemoteEntryNotFoundError):
+            return hf_hub_download(str(source), SAFETENSORS_WEIGHTS_NAME)
+    elif Path(source, SAFETENSORS_WEIGHTS_NAME).is_file():
+        return str(Path(source, SAFETENSORS_WEIGHTS_NAME))
     raise InputError(
         f"adapter: {source} has no {SAFETENSORS_WEIGHTS_NAME}. The older adapter_model.bin is a pickle, which can run "
         "code, so it is never loaded. If you trust it, load it with PEFT and call save_pretrained."

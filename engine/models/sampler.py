@@ -1,4 +1,4 @@
-"""Sampling completions. Each row has its own seed, so its luck does not depend on the rest of the batch."""
+"""Sampling completions. Each row has its own seed, so its tokens do not depend on the rest of the batch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,13 @@ from random import Random
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    GenerationConfig,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from engine.errors import InputError
 from engine.models.decoder import SharedPrefixDecoder, bytes_per_token
@@ -39,7 +45,7 @@ def sample(
     """A completion for each prompt, with its end token if it reached one. `on_token` sees them grow."""
     if reason := why_no_room(policy, max(map(len, prompts)), decoding):
         raise InputError(reason)
-    draws = _Draws(policy, seeds, decoding, on_token)
+    draws = _Draws(policy, prompts, seeds, decoding, on_token)
     decode = partial(_decode_shared, cache=cache) if policy.fast else _decode_plain
     budget = CPU_BATCH_TOKENS if policy.device.type == "cpu" else GPU_BATCH_TOKENS
     opening = 0
@@ -75,6 +81,16 @@ def why_no_room(policy: Policy, prompt_tokens: int, decoding: Decoding) -> str |
     )
 
 
+def ends_at_stop_string(policy: Policy, ids: Sequence[int], decoding: Decoding) -> bool:
+    """Whether the last token completes one, given that no earlier token did. It may run on past the string's end."""
+    if not decoding.stop_strings:
+        return False
+    # A token has at least a byte. One more is taken, as decoding may strip the first one's space.
+    reach = max(len(stop.encode()) for stop in decoding.stop_strings) + 1
+    ending = policy.encoder.tokenizer.decode(ids[-reach:])
+    return any(stop in ending for stop in decoding.stop_strings)
+
+
 def _batches(prompts: Sequence[Sequence[int]], opening: int, new_tokens: int, budget: int) -> Iterator[list[int]]:
     """Row numbers, in batches of bounded memory that keep a prompt's rows together. Their `opening` is held once."""
     batch: list[int] = []
@@ -93,29 +109,56 @@ def _batches(prompts: Sequence[Sequence[int]], opening: int, new_tokens: int, bu
 class _Draws:
     """Turns logits into each row's next token, and keeps the completions."""
 
-    def __init__(self, policy: Policy, seeds: Sequence[int], decoding: Decoding, on_token: Listener | None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        prompts: Sequence[Sequence[int]],
+        seeds: Sequence[int],
+        decoding: Decoding,
+        on_token: Listener | None,
+    ) -> None:
+        self.policy = policy
         self.stop_ids = policy.encoder.stop_ids
         self.decoding = decoding
         self.on_token = on_token
         self.randoms = [Random(seed) for seed in seeds]
         self.completions: list[list[int]] = [[] for _ in seeds]
+        self.ended: set[int] = set()
+        self.prompt_tokens: list[list[int]] = []  # each once, for the repetition penalty
+        if decoding.repetition_penalty != 1:  # an image's tokens are negative, and never drawn
+            self.prompt_tokens = [[token for token in set(prompt) if token >= 0] for prompt in prompts]
 
     def is_open(self, row: int) -> bool:
-        tokens = self.completions[row]
-        return not tokens or (tokens[-1] not in self.stop_ids and len(tokens) < self.decoding.max_new_tokens)
+        return row not in self.ended
 
     def draw(self, logits: Tensor, twins: list[list[int]]) -> Tensor:
         """Each row of logits serves its twins: the rows whose prompts and tokens so far are the same."""
         width = max(map(len, twins))
         uniforms = [[self.randoms[row].random() for row in rows] + [0.0] * (width - len(rows)) for rows in twins]
+        if self.prompt_tokens:
+            logits = self._penalised(logits, [rows[0] for rows in twins])
         tokens = choose(logits, uniforms, self.decoding)
         for rows, chosen in zip(twins, tokens.tolist(), strict=True):
             for row, token in zip(rows, chosen, strict=False):
                 if self.is_open(row):
-                    self.completions[row].append(token)
+                    self._append(row, token)
         if self.on_token:
             self.on_token(self.completions)
         return tokens
+
+    def _append(self, row: int, token: int) -> None:
+        completion = self.completions[row]
+        completion.append(token)
+        is_full = len(completion) == self.decoding.max_new_tokens
+        if is_full or token in self.stop_ids or ends_at_stop_string(self.policy, completion, self.decoding):
+            self.ended.add(row)
+
+    def _penalised(self, logits: Tensor, rows: list[int]) -> Tensor:
+        seen = [self.prompt_tokens[row] + self.completions[row] for row in rows]
+        width = max(map(len, seen))
+        padded = [tokens + tokens[:1] * (width - len(tokens)) for tokens in seen]  # a token is penalised only once
+        penalise = RepetitionPenaltyLogitsProcessor(float(self.decoding.repetition_penalty))
+        return penalise(torch.tensor(padded, device=logits.device), logits.float())
 
 
 def choose(logits: Tensor, uniforms: list[list[float]], decoding: Decoding) -> Tensor:
@@ -127,6 +170,8 @@ def choose(logits: Tensor, uniforms: list[list[float]], decoding: Decoding) -> T
         scores = TopKLogitsWarper(decoding.top_k)(None, scores)
     if decoding.top_p < 1:
         scores = TopPLogitsWarper(decoding.top_p)(None, scores)
+    if decoding.min_p:
+        scores = MinPLogitsWarper(decoding.min_p)(None, scores)
     cumulative = scores.softmax(dim=1).cumsum_(dim=1)
     totals = cumulative[:, -1:]
     if not totals.isfinite().all():
@@ -183,6 +228,9 @@ def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int],
     def force_our_draw(input_ids: Tensor, logits: Tensor) -> Tensor:
         return torch.full_like(logits, -torch.inf).scatter_(1, draws.draw(logits, [[row] for row in rows]), 0.0)
 
+    def have_ended(input_ids: Tensor, logits: Tensor) -> Tensor:
+        return torch.tensor([not draws.is_open(row) for row in rows], device=input_ids.device)
+
     tokenizer = policy.encoder.tokenizer
     batch = tokenizer.pad({"input_ids": [list(ids) for ids in prompts]}, padding_side="left", return_tensors="pt")
     settings = GenerationConfig(
@@ -191,4 +239,9 @@ def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int],
         pad_token_id=tokenizer.pad_token_id,
         disable_compile=True,
     )
-    policy.model.generate(**batch.to(policy.device), generation_config=settings, logits_processor=[force_our_draw])
+    policy.model.generate(
+        **batch.to(policy.device),
+        generation_config=settings,
+        logits_processor=[force_our_draw],
+        stopping_criteria=[have_ended],
+    )

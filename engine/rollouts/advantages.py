@@ -11,6 +11,27 @@ EPSILON = 1e-4  # TRL's guard against dividing by no deviation
 Floats = NDArray[np.float64]
 
 
+# Estimators. `totals` are the rewards [groups, samples], and `part` is the same, or what one layer adds to them.
+
+
+def scaled_by_group(part: Floats, totals: Floats) -> Floats:
+    """GRPO's own."""
+    return _centred(part) / (totals.std(axis=1, ddof=1, keepdims=True) + EPSILON)
+
+
+def scaled_by_batch(part: Floats, totals: Floats) -> Floats:
+    """A group whose rewards barely differ is not blown up."""
+    return _centred(part) / (totals.std(ddof=1) + EPSILON)
+
+
+def unscaled(part: Floats, totals: Floats) -> Floats:
+    """As in Dr. GRPO."""
+    return _centred(part)
+
+
+ESTIMATORS = {"group": scaled_by_group, "batch": scaled_by_batch, "none": unscaled}  # by `train.scale_rewards`
+
+
 def layer_scores(groups: Sequence[Group], names: Sequence[str]) -> np.ma.MaskedArray:
     """[groups, samples, layers], masked where a layer does not apply."""
     layers = [[rollout.layers for rollout in group.rollouts] for group in groups]
@@ -26,7 +47,7 @@ def layer_spreads(groups: Sequence[Group], names: Sequence[str]) -> Floats:
 def advantages(groups: Sequence[Group], weights: Mapping[str, float], scale: str) -> Floats:
     """[groups, samples]."""
     totals = _weighted_scores(groups, weights).sum(axis=2)
-    return _centred(totals) / _divisor(totals, scale)
+    return ESTIMATORS[scale](totals, totals)
 
 
 def advantage_shares(groups: Sequence[Group], weights: Mapping[str, float], scale: str) -> Floats:
@@ -35,8 +56,9 @@ def advantage_shares(groups: Sequence[Group], weights: Mapping[str, float], scal
     The parts add up to the advantages, so the shares add up to 1. One that pulls against the rest is negative.
     """
     weighted = _weighted_scores(groups, weights)
-    parts = _centred(weighted) / _divisor(weighted.sum(axis=2), scale)[..., None]
-    pulls = np.einsum("gsl,gs->l", parts, advantages(groups, weights, scale))
+    estimate, totals = ESTIMATORS[scale], weighted.sum(axis=2)
+    parts = [estimate(weighted[:, :, layer], totals) for layer in range(len(weights))]
+    pulls = np.einsum("lgs,gs->l", parts, estimate(totals, totals))
     return pulls / pulls.sum() if pulls.any() else np.full(len(weights), np.nan)
 
 
@@ -54,9 +76,3 @@ def _centred(values: Floats) -> Floats:
     """Less each group's mean, and exactly 0 where a group's values are equal: no rounding noise."""
     equal = np.isclose(values, values[:, :1], rtol=1e-12, atol=1e-12).all(axis=1, keepdims=True)
     return np.where(equal, 0.0, values - values.mean(axis=1, keepdims=True))
-
-
-def _divisor(totals: Floats, scale: str) -> Floats:
-    if scale == "none":
-        return np.ones((1, 1))
-    return totals.std(axis=1 if scale == "group" else None, ddof=1, keepdims=True) + EPSILON

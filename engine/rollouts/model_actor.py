@@ -1,6 +1,7 @@
 """The actor that samples from a model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from engine.envs.contract import Reply
 from engine.models.decoding import Decoding
 from engine.models.policy import Policy
 from engine.models.prefix_cache import PrefixCache
-from engine.models.sampler import sample, why_no_room
+from engine.models.sampler import ends_at_stop_string, sample, why_no_room
 from engine.rollouts.collector import Actor, Request, Response
 
 
@@ -63,6 +64,8 @@ def model_actor(policy: Policy, decoding: Decoding, sampler: Sampler | None = No
             drawn = draw([prompts[row] for row in rows], seeds, own, cache)
             for row, (ids, logprobs) in zip(rows, drawn, strict=True):
                 reply = encoder.decode_reply(ids, encoder.opening(prompts[row])).after(requests[row].prompt)
+                if ends_at_stop_string(policy, ids, own):
+                    reply = replace(reply, finished=True)
                 responses[row] = Response(reply, prompts[row], ids, own.temperature, logprobs=logprobs)
         if cache:
             cache.end_turn()

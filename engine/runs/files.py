@@ -1,9 +1,12 @@
 """Writes that a crash cannot leave half done, and JSON-lines logs."""
 
+import errno
 import json
 import math
 import mmap
+import os
 import shutil
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,19 +20,50 @@ LEFTOVERS = f".*.{'[0-9a-f]' * 8}"  # the hidden twins that a kill can leave
 
 
 @contextmanager
-def atomically(target: Path) -> Iterator[Path]:
-    """Yields a path to build a file or a new folder at, which becomes `target` only when whole."""
+def atomically(target: Path, durably: bool = False) -> Iterator[Path]:
+    """Yields a path to build a file or a new folder at, which becomes `target` only when whole.
+
+    `durably` waits for the disk, so that it also outlasts a power cut.
+    """
     partial = _hidden_twin(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
-        partial.replace(target)
+        if durably:
+            rename_durably(partial, target, within=target.parent)
+        else:
+            partial.replace(target)
     except OSError as error:
         if is_disk_full(error):
             raise DiskFull(f"The disk that holds {target.parent} is full. Free some space and try again.") from error
         raise
     finally:
         discard(partial)
+
+
+def rename_durably(source: Path, target: Path, within: Path) -> None:
+    """The contents reach the disk first, and then the new name, with any new folders between it and `within`."""
+    for path in (*source.rglob("*"), source):
+        force_to_disk(path)
+    source.replace(target)
+    for folder in target.parents:
+        if folder.is_relative_to(within):
+            force_to_disk(folder)
+
+
+def force_to_disk(path: Path) -> None:
+    """A file's contents, or a folder's list of names."""
+    is_windows = sys.platform == "win32"  # which cannot open a folder, and syncs only what is open for writing
+    if is_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some mounted file systems cannot
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def discard(path: Path) -> None:

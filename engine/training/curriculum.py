@@ -1,14 +1,18 @@
-"""What each step trains on: its stage's settings, at the difficulty that the run has reached.
+"""What each step trains on: its problems and its stage's settings, at the difficulty that the run has reached.
 
 Each change is a line in the run's curriculum log, which is all that a resume needs.
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import lru_cache
 from typing import NamedTuple
 
 from engine.config_sections import Stage
+from engine.envs.contract import Environment, Problem
 from engine.runs.files import append_record, read_records, rewind_log
 from engine.runs.run import Run
+from engine.seeds import derive_seed, seeded
 from engine.task import Span, Task
 from engine.training.schedule import Schedule
 
@@ -18,6 +22,23 @@ class Lesson(NamedTuple):
     weights: dict[str, float]
     span: Span
     temperature: float
+
+
+def problems_for_step(
+    env: Environment, pool: Sequence[int], seed: int, stream: str, step: int, count: int
+) -> list[Problem]:
+    """From (seed, step) alone, with `step` counted from 0. Each epoch visits all of `pool` once, in a fresh order."""
+    problems = []
+    for number in range(step * count, (step + 1) * count):
+        epoch, place = divmod(number, len(pool))
+        order = _shuffled(len(pool), derive_seed(seed, stream, epoch))
+        problems.append(env.problem("train", pool[order[place]]))
+    return problems
+
+
+@lru_cache(maxsize=4)
+def _shuffled(size: int, seed: int) -> list[int]:
+    return seeded(seed).sample(range(size), size)
 
 
 def stage_plan(task: Task) -> list[tuple[int, float]]:

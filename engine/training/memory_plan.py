@@ -1,6 +1,6 @@
 """Splitting a step into equal micro-batches that fit in memory.
 
-Several of TRL's losses normalise by micro-batch, so the split is fixed at launch, from the machine's
+Several of the losses normalise by micro-batch, so the split is fixed at launch, from the machine's
 total memory and never from what happens to be free.
 """
 

@@ -7,30 +7,35 @@ from functools import partial
 from pathlib import Path
 
 from engine.backends.launch import leading
+from engine.backends.support import chosen_sampler
 from engine.backends.team import Team
+from engine.backends.unsloth_policy import UnslothSampler, load_with_unsloth
+from engine.backends.vllm_sampler import attach_vllm
 from engine.errors import InputError
 from engine.evaluation.comparison import Comparison
 from engine.evaluation.evaluate import evaluate
 from engine.evaluation.held_out import evaluation_size
-from engine.models.all_weights import save_weights
+from engine.models.adapters import with_adapter, with_new_adapter
+from engine.models.all_weights import load_like, save_weights, with_all_weights
 from engine.models.decoding import Decoding
+from engine.models.loading import load_for_run
 from engine.models.policy import Policy
 from engine.rollouts.model_actor import model_actor
-from engine.runs.choices import choose
+from engine.runs.choices import ModelChoice, choose
 from engine.runs.files import atomically, rewind_log
+from engine.runs.run import Run, Stage
 from engine.task import Task
-from engine.training import budget, trainers
+from engine.training import budget
 from engine.training.actors import Actors
-from engine.training.batches import BatchSource
 from engine.training.curriculum import Curriculum, stage_plan
-from engine.training.memory_plan import plan_memory
+from engine.training.grpo import Grpo
+from engine.training.loop import Loop
+from engine.training.memory_plan import MemoryPlan, plan_memory
 from engine.training.reporter import Reporter
 from engine.training.schedule import Schedule
 from engine.training.setup import fix_quantization, load_for
-from engine.training.stage import run_stage
-from engine.training.trainer import GrpoTrainer
+from engine.training.sft import Sft
 from engine.training.validation import Validator, validation_size
-from engine.training.warm_start import WarmStartTrainer
 
 
 def train_run(reporter: Reporter) -> None:
@@ -52,24 +57,36 @@ def train_run(reporter: Reporter) -> None:
             reporter.report("evaluating")
             evaluate(
                 Comparison(run, config, most_problems=problems),
-                partial(trainers.policy_of, base),
+                partial(_policy_of, base),
                 partial(reporter.report, "evaluating"),
                 task,
             )
 
 
+def follow_run(run: Run, team: Team) -> None:
+    """In a process other than the leader's: join each stage that it announces."""
+    base = load_for_run(run)
+    while True:
+        stage, plan, steps = team.listen()
+        if stage == "grpo":
+            _grpo_loop(run, base, _grpo_policy(run, base, team), plan, Schedule(steps), team, None)[0].follow()
+        else:
+            _sft_loop(run, _first_policy(run, base, team), plan, Schedule(steps), team, None).follow()
+        team.services.clear()
+
+
 def make_start(reporter: Reporter, task: Task, base: Policy, team: Team) -> None:
     run, settings = reporter.run, reporter.run.config.warm_start
-    policy = trainers.first_policy(run, base, team)
+    policy = _first_policy(run, base, team)
     if settings.steps:
         schedule = Schedule(settings.steps, budget.seconds_left(reporter, budget.WARM_START_SHARE))
         plan = plan_memory(policy, task, settings.batch_size // team.size, samples=1)
-        with trainers.with_followers(team, trainers.Orders("warm_start", plan, schedule.steps)):
-            trainer = WarmStartTrainer(run, policy, task, plan, schedule, team)
-            run_stage(trainer, "warm_start", reporter)
+        with _with_followers(team, "warm_start", plan, schedule):
+            loop = _sft_loop(run, policy, plan, schedule, team, task)
+            loop.train(reporter)
             if schedule.steps < schedule.most_steps:
                 reporter.record_notes([f"The time budget cut the warm start to {schedule.steps:,} steps."])
-            _keep(policy, run.start_adapter, trainer.save_model)
+            _keep(policy, run.start_adapter, loop.checkpoints.save_weights)
     else:  # the base itself needs no copy
         _keep(policy, run.start_adapter, None if policy is base else partial(save_weights, policy))
     shutil.rmtree(run.checkpoint_folder("warm_start"), ignore_errors=True)
@@ -78,26 +95,24 @@ def make_start(reporter: Reporter, task: Task, base: Policy, team: Team) -> None
 @contextmanager
 def grpo_stage(
     reporter: Reporter, task: Task, base: Policy, team: Team, schedule: Schedule
-) -> Iterator[tuple[GrpoTrainer, BatchSource]]:
+) -> Iterator[tuple[Loop, Grpo]]:
     run, config = reporter.run, reporter.run.config
-    actors = Actors(trainers.grpo_policy(run, base, team), config.sampling, team)
+    policy = _grpo_policy(run, base, team)
     prompts = (config.train.prompts_per_update or config.train.prompts_per_step) // team.size
-    plan = plan_memory(actors.policy, task, prompts, config.sampling.num_generations)
+    plan = plan_memory(policy, task, prompts, config.sampling.num_generations)
     checkpointing = ", gradient checkpointing" if plan.gradient_checkpointing else ""
     share = f"{plan.prompts_per_micro_batch} of {plan.micro_batches * plan.prompts_per_micro_batch}"
     reporter.record_setup({"batches": f"{share} prompts at a time{checkpointing}"})
     if config.backend.trainer == "unsloth":  # which has its own
         plan = plan._replace(gradient_checkpointing=False)
     rewind_log(run.rollouts_log, run.saved_step())
-    orders = trainers.Orders("grpo", plan, schedule.steps)
-    with closing(Curriculum(run, task, schedule)) as curriculum, trainers.with_followers(team, orders):
-        source = BatchSource(run, curriculum, actors.at)
-        yield trainers.grpo_trainer(run, base, actors, source, plan, schedule), source
+    with closing(Curriculum(run, task, schedule)) as curriculum, _with_followers(team, "grpo", plan, schedule):
+        yield _grpo_loop(run, base, policy, plan, schedule, team, curriculum)
 
 
 def time_evaluation(reporter: Reporter, task: Task, base: Policy, seconds: float) -> budget.EvaluationCost:
     decoding = Decoding.of(task.config.sampling, task.config.eval.greedy)
-    start = trainers.policy_of(base, choose(reporter.run, "start"))
+    start = _policy_of(base, choose(reporter.run, "start"))
     return budget.time_evaluation(task, model_actor(base, decoding), model_actor(start, decoding), seconds)
 
 
@@ -129,15 +144,76 @@ def _run_grpo(
         overhead=validation_seconds / train.eval_steps if validated else 0.0,
         stages=stage_plan(task),
     )
-    with grpo_stage(reporter, task, base, team, schedule) as (trainer, source):
-        if validated:
-            trainer.validator = Validator(run, task, source, validated)
-        run_stage(trainer, "grpo", reporter)
-        _keep(trainer.policy, run.final_adapter, trainer.save_model)
+    with grpo_stage(reporter, task, base, team, schedule) as (loop, grpo):
+        loop.train(reporter, Validator(run, task, grpo, validated) if validated else None)
+        _keep(loop.policy, run.final_adapter, loop.checkpoints.save_weights)
+
+
+@contextmanager
+def _with_followers(team: Team, stage: Stage, plan: MemoryPlan, schedule: Schedule) -> Iterator[None]:
+    """They make their loops while the leader makes its own inside the block."""
+    team.tell_all((stage, plan, schedule.steps))
+    yield
+    team.tell_all(None)
+    team.services.clear()
+
+
+def _sft_loop(run: Run, policy: Policy, plan: MemoryPlan, schedule: Schedule, team: Team, task: Task | None) -> Loop:
+    return Loop(run, Sft(run.config, policy, plan.micro_batches * team.size, task), plan, schedule, team)
+
+
+def _grpo_loop(
+    run: Run,
+    base: Policy,
+    policy: Policy,
+    plan: MemoryPlan,
+    schedule: Schedule,
+    team: Team,
+    curriculum: Curriculum | None,
+) -> tuple[Loop, Grpo]:
+    config, reference = run.config, None
+    if config.lora.all_weights and config.train.beta:
+        reference = _policy_of(base, choose(run, "start"))
+    actors = Actors(policy, config.sampling, team)
+    grpo = Grpo(run, actors, plan, curriculum, reference)
+    loop = Loop(run, grpo, plan, schedule, team)
+    if config.backend.trainer == "unsloth":
+        actors.sampler = UnslothSampler(run, policy, lambda: loop.step)
+    elif chosen_sampler(config) == "vllm":
+        attach_vllm(actors, config, loop.accelerator, lambda: loop.step)
+    return loop, grpo
+
+
+def _first_policy(run: Run, base: Policy, team: Team) -> Policy:
+    """Before any warm start."""
+    config = run.config
+    if config.adapter:
+        policy = with_adapter(base, config.adapter, trainable=True, check_base=config.check_adapter_base)
+    else:
+        policy = with_new_adapter(base, config.lora, config.seed)
+    if not config.lora.all_weights:
+        return policy
+    is_the_base = not (config.adapter or config.warm_start.steps)
+    return base if is_the_base else with_all_weights(base, config.model, config.adapter, team.shards)
+
+
+def _grpo_policy(run: Run, base: Policy, team: Team) -> Policy:
+    """Always from the start, which is the reference; a resume then loads its checkpoint over it."""
+    if run.config.backend.trainer == "unsloth":
+        return load_with_unsloth(run, base)
+    if run.config.lora.all_weights:
+        return with_all_weights(base, choose(run, "start").model, sharded=team.shards)
+    return with_adapter(base, run.start_adapter, trainable=True)
+
+
+def _policy_of(base: Policy, choice: ModelChoice) -> Policy:
+    if choice.adapter:
+        return with_adapter(base, choice.adapter)
+    return base if choice.model == base.model.name_or_path else load_like(base, choice.model)
 
 
 def _keep(policy: Policy, target: Path, save: Callable[[Path], None] | None) -> None:
-    with atomically(target) as folder:
+    with atomically(target, durably=True) as folder:
         if save:
             save(folder)
         policy.encoder.save(folder)

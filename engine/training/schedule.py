@@ -1,12 +1,16 @@
-"""How many steps training gets, its own number or as many as fit a time budget, and which stage each falls in."""
+"""How many steps training gets, its own number or as many as fit a time budget, and each one's stage and rate."""
 
+import math
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from statistics import fmean
 
+from engine.config_sections import Train
+
 RECENT_STEPS = 20
+RATE_CURVE_POINTS = 10**6
 
 
 class Schedule:
@@ -36,12 +40,32 @@ class Schedule:
         """The place among the stages of the step that follows `done` steps."""
         return min(bisect(self._edges(), done) - 1, len(self.stages) - 1)
 
-    def rate_after(self, done: int, curve: Callable[[float], float]) -> float:
-        """As a multiple of the run's. `curve` maps the share of a stage that is done to the share of its rate."""
+    def rate_after(self, done: int, train: Train) -> float:
+        """The learning rate of the step that follows `done` steps."""
+        if self.is_plain:
+            return train.learning_rate * _share_of_peak_rate(done, self.steps, train)
+        # Lengths differ and may change, so a fine curve is read at the share of the stage that is done.
         stage = self.stage_after(done)
         start, end = self._edges()[stage : stage + 2]
-        return self.stages[stage][1] * curve(min(1, (done - start) / max(1, end - start)))
+        progress = min(1, (done - start) / max(1, end - start))
+        share = _share_of_peak_rate(progress * RATE_CURVE_POINTS, RATE_CURVE_POINTS, train)
+        return train.learning_rate * (self.stages[stage][1] * share)
 
     def _edges(self) -> list[int]:
         lengths = list(accumulate((length for length, _ in self.stages), initial=0))
         return [round(self.steps * length / lengths[-1]) for length in lengths]
+
+
+def _share_of_peak_rate(done: float, steps: int, train: Train) -> float:
+    """The curves that transformers has under these names."""
+    if train.lr_scheduler_type == "constant":
+        return 1.0
+    warmup = math.ceil(steps * train.warmup_ratio)
+    if done < warmup:
+        return done / warmup
+    falling = max(1, steps - warmup)
+    if train.lr_scheduler_type == "linear":
+        return max(0.0, (steps - done) / falling)
+    if train.lr_scheduler_type == "cosine":
+        return 0.5 * (1 + math.cos(math.pi * ((done - warmup) / falling)))
+    return 1.0

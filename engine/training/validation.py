@@ -14,7 +14,7 @@ from engine.rollouts.collector import collect
 from engine.runs.files import append_record, read_records, rewind_log
 from engine.runs.run import Run
 from engine.task import Task
-from engine.training.batches import BatchSource
+from engine.training.grpo import Grpo
 
 
 def validation_size(task: Task, most: int) -> int:
@@ -25,8 +25,9 @@ def validation_size(task: Task, most: int) -> int:
 
 
 class Validator:
-    def __init__(self, run: Run, task: Task, source: BatchSource, size: int) -> None:
-        self.log, self.task, self.source, self.curriculum = run.validation_log, task, source, source.curriculum
+    def __init__(self, run: Run, task: Task, grpo: Grpo, size: int) -> None:
+        assert grpo.curriculum
+        self.log, self.task, self.actor_at, self.curriculum = run.validation_log, task, grpo.actor_at, grpo.curriculum
         rewind_log(self.log, run.saved_step())
         records = [record for record, _ in read_records(self.log)]
         self.last_step = records[-1]["step"] if records else None
@@ -41,7 +42,7 @@ class Validator:
     def validate(self, step: int) -> dict[str, float]:
         """Logs a line, and returns its means."""
         began = time.perf_counter()
-        trial = self.held_out.trial(self.source.actor_at(self.task.config.sampling.temperature))
+        trial = self.held_out.trial(self.actor_at(self.task.config.sampling.temperature))
         layers = {f"rewards/{name}/mean": mean for name, mean in trial.score.layers.items() if mean is not None}
         means = {"reward": trial.score.mean, **layers}
         record: dict[str, Any] = {"step": step, **means}
@@ -60,7 +61,7 @@ class Validator:
     def _lesson_reward(self) -> float:
         task, weights, span, temperature = self.curriculum.lesson()
         problems = [span.start_of(state) for state in HeldOut(task, self.held_out.settings).states]
-        seed, actor = task.config.eval.seed, self.source.actor_at(temperature)
+        seed, actor = task.config.eval.seed, self.actor_at(temperature)
         return fmean(
             each.rollouts[0].total(weights) for each in collect(task, problems, actor, seed=seed, **span._asdict())
         )

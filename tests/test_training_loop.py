@@ -1,0 +1,104 @@
+"""The loop's parts: rates, the optimiser's groups, the adapter's targets, and what a checkpoint promises."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, get_scheduler
+
+from engine.config_sections import Lora, Train
+from engine.errors import InputError
+from engine.models.adapters import with_new_adapter
+from engine.models.loading import load_base
+from engine.models.logprobs import completion_logprobs
+from engine.rollouts.advantages import ESTIMATORS
+from engine.training.losses import LOSSES
+from engine.training.optimizer import make_optimizer
+from engine.training.reporter import Reporter
+from engine.training.schedule import Schedule
+from tests.test_training import assert_same_run, resume_here, weights
+from tests.tiny import DEVICE, nudge, save_model, stopping_at, tiny_config, train_here
+
+
+def choices(setting):
+    return get_args(Train.model_fields[setting].annotation)
+
+
+def test_the_settings_offer_every_loss_and_estimator():
+    assert (set(choices("loss_type")), set(choices("scale_rewards"))) == (set(LOSSES), set(ESTIMATORS))
+
+
+@pytest.mark.parametrize("name", choices("lr_scheduler_type"))
+@pytest.mark.parametrize(("warmup_ratio", "warmup_steps"), [(0.0, 0), (0.25, 4)])
+def test_rates_are_those_of_transformers(name, warmup_ratio, warmup_steps):
+    train = Train(learning_rate=0.1, lr_scheduler_type=name, warmup_ratio=warmup_ratio)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
+    scheduler = get_scheduler(name, optimizer, warmup_steps, 13)
+    for done in range(13):
+        assert Schedule(13).rate_after(done, train) == scheduler.get_last_lr()[0]
+        optimizer.step()
+        scheduler.step()
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "qwen2", "qwen3", "olmo2"])
+def test_the_optimisers_groups_are_trainers_so_its_checkpoints_fit(model_type, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(save_model(tmp_path, model_type))
+    ours = make_optimizer(model, Train(weight_decay=0.1))
+    stock = Trainer(model, TrainingArguments(tmp_path, weight_decay=0.1, use_cpu=DEVICE == "cpu")).create_optimizer()
+    for own, expected in zip(ours.param_groups, stock.param_groups, strict=True):
+        assert list(map(id, own["params"])) == list(map(id, expected["params"])) != []
+        assert own["weight_decay"] == expected["weight_decay"]
+
+
+def test_several_passes_with_chosen_targets_resume_exactly(rhythm_model, store):
+    settings = {"num_iterations": 2, "prompts_per_update": 1, "importance_sampling_level": "sequence", "eval_steps": 2}
+    own = {f"train__{name}": value for name, value in settings.items()}
+    config = tiny_config(rhythm_model, lora__target_modules="q_proj, down_proj", eval__episodes=2, **own)
+    straight, stopped = train_here(store, config), train_here(store, config, stopping_at("grpo", 2))
+    resume_here(stopped)
+    assert_same_run(straight, stopped)
+    assert torch.load(straight.latest_checkpoint()[1] / "optimizer.pt")["state"][0]["step"] == 4 * 2 * 2
+    assert {name.split(".")[-3] for name in weights(straight.final_adapter)} == {"q_proj", "down_proj"}
+
+
+@pytest.mark.parametrize("targets", ["v_proj", "k_proj, mlp.up_proj", "down_proj"])
+def test_the_fast_path_trains_some_targets_as_the_plain_one_does(targets, model):
+    fast = with_new_adapter(load_base(model, DEVICE, "fp32"), Lora(target_modules=targets), 0)
+    nudge(fast.model, 0)
+    trained = [weight for weight in fast.model.parameters() if weight.requires_grad]
+    gradients = []
+    for policy in (fast, replace(fast, plain_reason="asked for")):
+        logprobs, _ = completion_logprobs(policy, [[0, 9, 8]] * 2, [[5, 6], [5, 7, 4]])
+        gradients.append(torch.autograd.grad(logprobs.sum(), trained))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("wrong", ["v_prog", "mlp", "lm_head"])
+def test_a_target_that_is_no_linear_layer_of_the_blocks_is_refused(wrong, model):
+    with pytest.raises(InputError, match=rf"lora\.target_modules.*{wrong}"):
+        with_new_adapter(load_base(model, "cpu", "fp32"), Lora(target_modules=["q_proj", wrong]), 0)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It cannot sync a folder.")
+def test_nothing_is_deleted_until_what_replaces_it_is_on_the_disk(rhythm_model, store, monkeypatch):
+    synced, lacking, real_unlink = set(), [], os.unlink
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+
+    def unlink(path, **options):
+        (run,) = store.runs()
+        if Path(path).name == "optimizer.pt":
+            is_warm_starts = "dir_fd" in options  # its whole folder goes, once the start is saved
+            newest = run.start_adapter if is_warm_starts else run.latest_checkpoint()[1]
+            needed = [*newest.iterdir(), newest, newest.parent, *([] if is_warm_starts else [run.metrics_log()])]
+            lacking.append([each for each in needed if each.stat().st_ino not in synced])
+            synced.clear()  # so that a number which is used again proves nothing
+        real_unlink(path, **options)
+
+    config = tiny_config(rhythm_model, warm_start__steps=1, train__max_steps=2, train__save_steps=1)
+    train_here(store, config, lambda run: monkeypatch.setattr(os, "unlink", unlink) or Reporter(run))
+    monkeypatch.undo()
+    assert lacking == [[], []]
