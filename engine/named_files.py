@@ -6,10 +6,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 UNKNOWN = "\0"  # stands for a part of a path that only running would tell
+OWN_FOLDER = "\1"  # stands for the folder of the code
 LONGEST_PATH = 1000
 JOINING = ("Path", "PurePath", "join", "joinpath")
-LISTING = ("listdir", "scandir", "iterdir", "walk")
 GLOBBING = ("glob", "iglob", "rglob")
+LISTING = ("listdir", "scandir", "iterdir", "walk", *GLOBBING)
+SAME_PATH = ("resolve", "absolute", "abspath", "realpath", "expanduser", "str")
 OPENING = re.compile(r"open|connect|with_name|from_pretrained|from_file|(load|read)(_\w+)?|listdir|scandir|walk")
 
 
@@ -75,7 +77,7 @@ class _Finder(ast.NodeVisitor):
             folder = self._text(node.func.value) if isinstance(node.func, ast.Attribute) else UNKNOWN
             depth = "**/" if _called(node) == "rglob" else ""
             pattern = self._text(node.args[0])
-            self.found.add(pattern if pattern.startswith(("/", UNKNOWN)) else f"{folder}/{depth}{pattern}")
+            self.found.add(pattern if pattern.startswith(("/", UNKNOWN, OWN_FOLDER)) else f"{folder}/{depth}{pattern}")
         elif node.args and OPENING.fullmatch(_called(node)):
             self.found.add(self._text(node.args[0]))
         self.generic_visit(node)
@@ -104,6 +106,21 @@ class _Finder(ast.NodeVisitor):
             text = "".join(self._text(part) for part in node.values)
         elif isinstance(node, ast.FormattedValue):
             text = self._text(node.value)
+        elif isinstance(node, ast.Name) and node.id == "__file__":
+            text = f"{OWN_FOLDER}/{UNKNOWN}"
+        elif isinstance(node, ast.Attribute) and node.attr == "parent":
+            text = _parent(self._text(node.value))
+        elif (
+            isinstance(node, ast.Subscript)
+            and isinstance(node.value, ast.Attribute)
+            and ast.unparse(node).endswith(".parents[1]")
+        ):
+            text = _parent(_parent(self._text(node.value.value)))
+        elif isinstance(node, ast.Call) and node.args and _called(node) in ("dirname", *SAME_PATH):
+            text = self._text(node.args[0])
+            text = _parent(text) if _called(node) == "dirname" else text
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in SAME_PATH:
+            text = self._text(node.func.value)
         elif isinstance(node, ast.Name | ast.Attribute):
             text = self.variables.get(ast.unparse(node), UNKNOWN)
         else:
@@ -122,12 +139,23 @@ def _path_parts(node: ast.expr) -> list[ast.expr]:
     return node.args
 
 
+def _parent(text: str) -> str:
+    if not text.startswith(OWN_FOLDER):
+        return UNKNOWN
+    folder, _, name = text.rpartition("/")
+    return f"{text}/.." if name in (OWN_FOLDER, "..") else folder
+
+
 def _known_part(text: str) -> str:
     """An unknown start is taken for the code's own folder. An unknown name leaves the folder that holds it."""
-    text = re.sub(f"^({UNKNOWN}/)+", "", database_path(text))
-    if UNKNOWN in text:
-        return text.partition(UNKNOWN)[0].rpartition("/")[0]
-    return "" if "\n" in text else text
+    text = re.sub(f"^([{UNKNOWN}{OWN_FOLDER}]/)+", "", database_path(text))
+    if "\n" in text:
+        return ""
+    if re.fullmatch(rf"[\w-]+{UNKNOWN}[\w-]*\.\w+", text):  # like table_{n}.json, which is narrow enough for a pattern
+        return text.replace(UNKNOWN, "*")
+    if UNKNOWN in text or ("*" in text and not re.search(r"\.\w+$", text)):
+        return re.split(f"[{UNKNOWN}*]", text)[0].rpartition("/")[0]
+    return text
 
 
 def _called(node: ast.AST) -> str:

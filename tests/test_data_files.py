@@ -81,6 +81,8 @@ def project(tmp_path):
         ("HERE / 'data' / 'a.txt'", {"data/a.txt"}),
         ("HERE / 'data' / f'{name}.txt'", {"data/a.txt", "data/b.txt"}),
         ("os.listdir('data')", {"data/a.txt", "data/b.txt"}),
+        ("HERE.glob('data/*')", {"data/a.txt", "data/b.txt"}),
+        ("(HERE / f't{number}.json').exists(), HERE / f'{name}.md'", {"t.json"}),
         ("HERE.glob('*.json')", {"t.json"}),
         ("glob.glob('data/*.txt')", {"data/a.txt", "data/b.txt"}),
         ("[f for f in os.listdir(HERE) if f.endswith('.json')]", {"t.json"}),
@@ -124,13 +126,22 @@ def test_a_name_from_the_working_folder_is_found_too(project, model, store, monk
     assert value_in(config) == 3 and copied(run) == {"data/a.txt"}
 
 
+@pytest.mark.parametrize(
+    "above", ["HERE.parent", "Path(__file__).resolve().parents[1]", "Path(os.path.dirname(os.path.dirname(__file__)))"]
+)
+def test_a_folder_next_to_the_codes_folder_is_copied(above, project, model, store):
+    run = store.create(config_with(model, project / "code", f"len(list(({above} / 'data').glob('*')))"))
+    shutil.rmtree(project)
+    assert value_in(run.config) == 2
+
+
 def test_a_computed_name_is_copied_when_it_is_first_opened(project, model, store):
     write(project.parent, {"above.txt": "1"})
     parts = [
         "int(open('nosj.t'[::-1]).read())",
         "sqlite3.connect(HERE / 'bd.x'[::-1]).execute('select n from t').fetchone()[0]",
         "len(os.listdir(HERE / 'atad'[::-1]))",
-        "int((HERE.parent / 'above.txt').read_text())",
+        "int((HERE.parent / 'txt.evoba'[::-1]).read_text())",
     ]
     run = store.create(config_with(model, project, " + ".join(parts)))
     assert value_in(run.config) == 17 and copied(run) == {"t.json", "x.db", "data/a.txt", "data/b.txt"}
