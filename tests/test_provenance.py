@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from engine import fingerprints
-from engine.config_files import override
+from engine.config_files import override, to_toml
 from engine.errors import InputError
 from engine.evaluation.comparison import Comparison, weights_key
 from engine.hub.export import export_run
@@ -22,6 +22,7 @@ from engine.hub.push import push_run
 from engine.inference.resident import policy_for
 from engine.runs.choices import choose
 from engine.training.reporter import Reporter
+from engine.training.sources import fix_sources
 from engine.training.worker import work
 from tests.stand_in_hub import TOKEN, Repo
 from tests.test_export import IDS, code_in
@@ -168,6 +169,16 @@ def test_a_tag_becomes_its_commit_and_a_wrong_one_is_named(repo, base, store):
     assert train_here(store, config_for("org/moving", model_revision="v1")).config.model_revision == commit
     failure = train_here(store, config_for("org/moving", model_revision="v9")).status().failure
     assert failure.cause == "model_revision: org/moving has no revision v9 on the Hub."
+
+
+def test_unsloth_is_refused_a_commit_that_it_would_not_load(repo, base, store):
+    run = store.create(config_for("org/moving"))
+    settings = run.folder / "config.toml"
+    settings.write_text(to_toml(config_for("org/moving", backend__trainer="unsloth")))
+    fix_sources(Reporter(run))
+    move_on(repo, base)
+    with pytest.raises(InputError, match="Unsloth loads the newest"):
+        fix_sources(Reporter(run))
 
 
 def test_a_commit_is_fixed_and_loaded_offline(repo, store, hub, monkeypatch, tmp_path):

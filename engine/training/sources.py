@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from engine.config_files import REVISION_KEYS
-from engine.errors import blaming
+from engine.errors import InputError, blaming
 from engine.models.download import download_model, local_folder, work_offline
 from engine.runs.provenance import parent_on_the_same_base, record_provenance
 from engine.runs.run import Run
@@ -20,6 +20,8 @@ def fix_sources(reporter: Reporter) -> None:
     if not (run.has_begun or run.config.model_revision) and (revision := _revision_the_adapter_met(run)):
         run.fix_setting("model_revision", revision)
     _download(reporter, "model")
+    if run.config.backend.trainer == "unsloth" and run.config.model_revision and not run.final_adapter.exists():
+        _check_that_it_is_the_newest(reporter)
     record_provenance(run)
 
 
@@ -35,6 +37,16 @@ def _download(reporter: Reporter, key: str) -> None:
         reporter.record_notes([f"The Hub did not answer, so the {key} came from the cache."])
     if not run.has_begun:  # a run of format 1 may have begun on any revision
         run.fix_setting(revision_key, download.commit)
+
+
+def _check_that_it_is_the_newest(reporter: Reporter) -> None:
+    """Unsloth loads the base that an adapter names, and is given no revision for it."""
+    config = reporter.run.config
+    if download_model(config.model, partial(reporter.report, "downloading")).commit != config.model_revision:
+        raise InputError(
+            f"backend.trainer: Unsloth loads the newest revision of {config.model}, and this run is on "
+            f"{config.model_revision}. Download that revision, and give its folder as the model."
+        )
 
 
 def _revision_the_adapter_met(run: Run) -> str | None:
