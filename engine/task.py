@@ -3,14 +3,17 @@
 import json
 import re
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from engine.config import RunConfig
 from engine.config_sections import Stage
 from engine.envs.contract import Problem, Prompt, Reply, ToolChat, images_of
 from engine.envs.registry import make_environment
 from engine.importing import importing
+from engine.rewards.replies import ParsedReply, parse_reply, parse_with_template
 from engine.rewards.scorer import Scorer
+from engine.rewards.thinking import with_think_tags
+from engine.rewards.tool_calls import Tools
 
 if TYPE_CHECKING:
     from engine.models.encoding import Encoder
@@ -69,11 +72,32 @@ class Task:
         free = self.env.tokens_that_matter
         if free and reply.token_count is None and len(reply.text.encode(errors="replace")) >= free:
             reply = Reply(reply.text, len(self.encoder.encode_reply(reply.text)), reply.finished)
-        first_tag = re.search(r"<(/?)\w+>", reply.text)
+        first_tag = re.search(r"<(/?)\w+>", with_think_tags(reply.text))
         if first_tag and first_tag[1] and self.scorer.sandboxes:
             opening = self.encoder.opening(self.encoder.encode_prompt(prompt))
             reply = Reply(opening + reply.text, reply.token_count, reply.finished)
         return reply, ids
+
+    def tools_of(self, prompt: Prompt) -> Tools:
+        return prompt.tools if isinstance(prompt, ToolChat) else self.config.env.tools or ()
+
+    def parse(self, reply: Reply, prompt: Prompt) -> ParsedReply:
+        """The tokenizer is asked only about markup that is of no known format."""
+        tools = self.tools_of(prompt)
+        parsed = parse_reply(reply.text, tools)
+        if parsed.thinking or parsed.calls:
+            return parsed
+        unknown_markup = r"[<\[]" if reply.ids else r"<\||\|>"  # if a model wrote it, the tokenizer is at hand
+        if re.search(unknown_markup, parsed.text) and self._response_template:
+            return parse_with_template(reply.text, self._response_template, tools) or parsed
+        return parsed
+
+    @cached_property
+    def _response_template(self) -> dict[str, Any] | None:
+        try:
+            return getattr(self.encoder.tokenizer, "response_template", None)
+        except (OSError, ValueError):  # replies can be scored without the model
+            return None
 
     def _fits(self, prompt: Prompt, limit: int) -> bool:
         if context := self.encoder.context_length:

@@ -20,7 +20,6 @@ from engine.rewards.registry import BUILT_IN
 from engine.rewards.sample import Sample
 from engine.rollouts import model_actor
 from engine.task import Task
-from tests.test_datasets import write_rows
 from tests.tiny import END_OF_TURN, TEMPLATE, dataset_config, make_tokenizer, save_model, train_here, write_questions
 
 GRADED = Path(__file__).parents[2] / "shared" / "data" / "gsm8k-graded-solutions.jsonl"
@@ -180,8 +179,10 @@ def test_a_layers_bad_option_is_named(overrides, key):
 
 
 def scores_for(config, rows, tmp_path):
+    file = tmp_path / "lines.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     with closing(Task(config)) as task:
-        return [line["layers"] for line in score_file(task, write_rows(tmp_path / "lines.jsonl", rows))]
+        return [line["layers"] for line in score_file(task, file)]
 
 
 @pytest.mark.skipif(not GRADED.exists(), reason="needs OpenAI's graded GSM8K solutions beside the checkout")

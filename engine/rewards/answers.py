@@ -1,85 +1,97 @@
-"""Layers that compare a reply with the row's answer."""
+"""The answers that a row accepts, and the layer that compares a reply with them as text."""
 
-import logging
 import re
-from functools import lru_cache
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from string import ascii_uppercase
 from typing import Any
 from unicodedata import normalize
 
-from engine.envs.contract import Reply
-from engine.errors import InputError
-from engine.rewards.extraction import final_answer
-from engine.rewards.sample import BuiltIn, Sample
+from engine.envs.contract import Answer, as_text
+from engine.rewards.extraction import final_answer, marked_answer
+from engine.rewards.json_text import load_json
+from engine.rewards.sample import BuiltIn, Sample, UnusableAnswer
 from engine.settings import setting
+
+# Full-width letters, digits and marks as ASCII, and curly quotes as straight ones.
+PLAIN_CHARACTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans("\u2018’“”", "''\"\"")
+FULL_STOPS = ".。।۔։።"  # noqa: RUF001
+EMPHASIS = re.compile(r"\*\*([^*]+)\*\*|`([^`]+)`|\$?\\boxed\{(?:\\text\{([^{}]+)\}|([^{}]+))\}\$?")
+
+
+def accepted_answers(answer: Answer) -> list[Any]:
+    """A list is of accepted answers, and so is a cell's text that holds a JSON list of texts."""
+    if isinstance(answer, str) and re.match(r'\s*\[\s*"', answer):
+        with suppress(ValueError):
+            listed = load_json(answer)
+            if all(isinstance(each, str) for each in listed):
+                answer = listed
+    accepted = [each for each in (answer if isinstance(answer, list) else [answer]) if as_text(each)]
+    if not accepted:
+        raise UnusableAnswer(answer, "is empty")
+    return accepted
+
+
+def plain_text(text: str) -> str:
+    """Without what does not change an answer: spacing, a final full stop, and bold, code or a box around it all."""
+    text = " ".join(normalize("NFC", text).translate(PLAIN_CHARACTERS).split())
+    emphasis = EMPHASIS.fullmatch(_without_full_stop(text))
+    if emphasis:
+        text = "".join(emphasis.groups("")).strip()
+    return _without_full_stop(text)
+
+
+def _without_full_stop(text: str) -> str:
+    return text[:-1].rstrip() if len(text) > 1 and text[-1] in FULL_STOPS else text
 
 
 class ExactMatch(BuiltIn):
-    """1 if the reply is the answer, apart from spacing and a final full stop."""
+    """1 if the reply is the answer, or one of a list of them, apart from spacing and a final full stop."""
 
     needs_answer = True
     ignore_case: bool = setting(True, "Ignore case", "Paris matches paris.")
 
+    def check_answer(self, answer: Answer, choices: Sequence[str]) -> None:
+        if not any(final_answer(as_text(each)) for each in accepted_answers(answer)):
+            raise UnusableAnswer(answer, "has nothing after its thinking or inside its <answer> tag")
+
     def score(self, sample: Sample) -> float:
-        expected = self._plain(str(sample.answer))
-        return float(self._plain(sample.reply.text) == expected != "")
+        assert sample.answer is not None
+        given = self._plain(marked_answer(sample.parsed.text))
+        if not given:
+            return 0.0
+        accepted = accepted_answers(sample.answer)
+        for answer in [sample.answer, *accepted]:
+            if given in self._spellings(answer, sample.choices):
+                return 1.0
+        values = [accepted, *accepted] if accepted != [sample.answer] else accepted
+        return float(any(self._is_same_value(given, value) for value in values))
 
     def _plain(self, text: str) -> str:
-        text = " ".join(normalize("NFC", final_answer(text)).split())
-        text = text.removesuffix(".") or text
+        text = plain_text(text)
         return text.casefold() if self.ignore_case else text
 
+    def _spellings(self, answer: Any, choices: Sequence[str]) -> list[str]:
+        if isinstance(answer, bool):
+            words = ["true", "True", "yes", "Yes"] if answer else ["false", "False", "no", "No"]
+            return [self._plain(word) for word in words]
+        text = final_answer(as_text(answer))
+        spellings = [text]
+        options = dict(zip(ascii_uppercase, choices, strict=False))
+        if text in options:
+            option = options[text]
+            labels = [f"{text}.", f"{text})", f"({text})", f"{text}:"]
+            spellings += labels + [f"{label} {option}" for label in labels]
+            if option.strip().upper() not in options:  # or one reply would name two options
+                spellings.append(option)
+        return [self._plain(each) for each in spellings]
 
-class MathAnswer(BuiltIn):
-    """1 if the reply's final number or expression equals the answer. Understands \\boxed{} and #### N."""
-
-    needs_answer = reply_can_hang_it = True
-
-    def warm_up(self) -> None:
-        logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-out is off
-        self.score(Sample("", Reply("$\\frac{2}{2}$"), answer="1"))
-
-    def score(self, sample: Sample) -> float:
-        from math_verify import verify
-
-        expected = _parse_maths(str(sample.answer))
-        if not expected:
-            raise InputError(f"the answer {sample.answer!r} is not a number or an expression")
-        return float(verify(expected, _parse_maths(sample.reply.text), timeout_seconds=None))
-
-
-@lru_cache(maxsize=256)
-def _parse_maths(text: str) -> list[Any]:
-    from math_verify import parse
-
-    answer = final_answer(text)
-    # Bare LaTeX is found only between delimiters: without them, 2\sqrt{3} would be read as 2.
-    is_bare_latex = re.search(r"[\\^]|\d[a-z]\b|\A[(\[].*,.*[)\]]\Z|\A[a-z]\Z", answer) and not re.search(
-        r"\$|\\[(\[]|\n|(?<![\\A-Za-z{])[A-Za-z]{3,}", answer
-    )
-    return parse(f"${answer}$" if is_bare_latex else answer, parsing_timeout=None)
-
-
-class MultipleChoice(BuiltIn):
-    """1 if the reply picks the answer's letter, and no other."""
-
-    needs_answer = True
-
-    def score(self, sample: Sample) -> float:
-        expected = _chosen_letter(str(sample.answer))
-        if expected is None:
-            raise InputError(f"the answer {sample.answer!r} is not a letter from A to J")
-        return float(_chosen_letter(sample.reply.text) == expected)
-
-
-def _chosen_letter(text: str) -> str | None:
-    text = final_answer(text).replace("*", "")
-    if alone := re.fullmatch(r"\(?([A-Ja-j])[).:]{0,2}", text):
-        return alone[1].upper()
-    if re.search(r"\b[A-J]\)?(?:, ?| ?/ ?| or | and )\(?[A-J]\b", text):
-        return None  # hedging
-    stated = re.findall(
-        r"(?:(?i:answer|option|choice)(?: is)?:? ?\(?|\\boxed\{)(?![AI] (?!because|since|as )[a-z])([A-J])\b", text
-    )
-    listed = re.findall(r"(?m)^\(?([A-J])[).:]|\(([A-J])\)", text)
-    letters = set(stated[-1:]) or {first or second for first, second in listed}
-    return letters.pop() if len(letters) == 1 else None
+    def _is_same_value(self, given: str, answer: Any) -> bool:
+        """An answer that is no text may be written in several ways: 2.50 is 2.5, and JSON may be spaced."""
+        with suppress(ValueError, InvalidOperation):
+            if isinstance(answer, list | dict):
+                return load_json(given) == load_json(self._plain(as_text(answer)))
+            if isinstance(answer, int | float) and re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", given):
+                return Decimal(given) == Decimal(as_text(answer))
+        return False

@@ -1,42 +1,76 @@
-"""Finding the answer, or the JSON, in a reply."""
+"""Finding the answer, or the JSON, in a reply of any model's format."""
 
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
-MAX_JSON_DEPTH = 64
+from engine.rewards.hedging import OR, offers_both
+from engine.rewards.json_text import json_values, load_json
+from engine.rewards.replies import ParsedReply, parse_reply
+from engine.rewards.thinking import split_thinking, with_think_tags
+from engine.rewards.tool_calls import as_calls, plain_calls
+
+# Tags that prompts ask for. They are no model's own, but a guess inside them is no answer either.
+WORKING = re.compile(r"<(thinking|reasoning|thought|scratchpad)>.*?(?:</\1>|(?=<answer>(?!.*</\1>))|\Z)", re.DOTALL)
+ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)", re.DOTALL)
+HASHES = re.compile(r"(?<!#)####(?!#)(.+)\Z")  # on the last line only: elsewhere it is a heading
+FENCE = re.compile(r"```(?:[A-Za-z]+\s)?(.*?)(?:```|\Z)", re.DOTALL)
 
 
 def after_thinking(text: str) -> str:
     """Thinking that never ends has given no answer."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
+    return split_thinking(with_think_tags(text))[1]
 
 
 def final_answer(text: str) -> str:
     """What is in the last <answer> tag, or after GSM8K's `####`, or else all that follows any thinking."""
-    text = after_thinking(text)
-    if "<answer>" in text:
-        return text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-    marked = re.search(r"(?<!#)####(?!#)(.+)\Z", text)  # on the last line only: elsewhere it is a heading
-    return marked[1].strip() if marked else text
+    return marked_answer(after_thinking(text))
+
+
+def marked_answer(text: str) -> str:
+    """`final_answer`, for text whose thinking is gone. Answers offered side by side come joined by "or"."""
+    text = WORKING.sub("", text).strip()
+    tags = list(ANSWER_TAG.finditer(text))
+    if tags:
+        last = tags[-1][1].strip()
+        if len(tags) > 1 and offers_both(text[tags[-2].end() : tags[-1].start()]):
+            earlier = tags[-2][1].strip()
+            if earlier.strip(".…") and earlier != last:
+                return f"{earlier} or {last}"
+        return last
+    lines = text.split("\n")
+    marked = HASHES.search(lines[-1])
+    if not marked:
+        return text
+    last = marked[1].strip()
+    above = re.fullmatch(r"#### *(-?[\d.,]+|[A-Z]) *", lines[-2]) if len(lines) > 1 else None
+    return f"{above[1]} or {last}" if above and above[1] != last else last
 
 
 def extract_json(text: str) -> Any:
-    """Bare, fenced or in <tool_call> tags; several calls give a list. Raises ValueError if there is none."""
+    """Bare, fenced, in prose or as a tool call; several calls give a list. Raises ValueError if there is none."""
+    return json_of(parse_reply(text))
+
+
+def json_of(reply: ParsedReply) -> Any:
+    """`extract_json`, for a reply that is parsed already."""
     with suppress(ValueError):
-        return _loads(text)
-    text = final_answer(text)
-    if calls := [part.partition("</tool_call>")[0] for part in text.split("<tool_call>")[1:]]:
-        return _loads(calls[0]) if len(calls) == 1 else [_loads(call) for call in calls]
+        return load_json(reply.text)
+    if reply.calls:
+        return plain_calls(list(reply.calls))
+    text = marked_answer(reply.text)
+    if reply.malformed_call:  # the tags may hold JSON that is no call, such as an environment's action
+        return load_json(text.partition("<tool_call>")[2].removesuffix("</tool_call>"))
     with suppress(ValueError):
-        return _loads(text)
-    if fenced := text.split("```")[1::2]:
-        return _loads(re.sub(r"\A[A-Za-z]+\s", "", fenced[-1]))
-    start = re.search(r"[{\[]", text)
-    if start is None:
+        return load_json(text)
+    values = _fenced_values(text) or _values_in_prose(text)
+    if not values:
         raise ValueError("no JSON")
-    return _loads(text[start.start() : text.rfind("}" if start[0] == "{" else "]") + 1])
+    if all(value == values[0] for value in values):
+        return values[0]
+    if as_calls(values):
+        return values
+    raise ValueError("several different JSON values")
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -52,19 +86,23 @@ def number_within(value: Any, low: float, high: float) -> float | None:
     return float(value) if type(value) in (int, float) and low <= value <= high else None
 
 
-def _loads(text: str) -> Any:
-    try:
-        value = json.loads(text, parse_constant=int)  # int refuses NaN and Infinity, as JSON does
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    level = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        level = [
-            item
-            for each in level
-            if isinstance(each, dict | list)
-            for item in (each.values() if isinstance(each, dict) else each)
-        ]
-        if not level:
-            return value
-    raise ValueError("nested too deeply")
+def _fenced_values(text: str) -> list[Any]:
+    """The last fenced value, with those that are offered beside it."""
+    values: list[Any] = []
+    end = 0
+    for fence in FENCE.finditer(text):
+        with suppress(ValueError):
+            value = load_json(fence[1])
+            between = text[end : fence.start()].strip()
+            if between and not (re.search(OR, between, re.IGNORECASE) and offers_both(between)):
+                values = []
+            values.append(value)
+            end = fence.end()
+    return values
+
+
+def _values_in_prose(text: str) -> list[Any]:
+    """A list beside an object is taken for a footnote's [1]."""
+    values = json_values(text)
+    with_objects = [value for value in values if "{" in str(value)]
+    return with_objects or values

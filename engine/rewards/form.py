@@ -5,8 +5,20 @@ from typing import Literal
 
 from pydantic import field_validator
 
+from engine.errors import ConfigError
 from engine.rewards.sample import BuiltIn, Sample
 from engine.settings import setting
+
+HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+KANA = "\u3040-\u30ff"
+UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Tibetan, Burmese and Khmer
+LEADING_VOWELS = "\u0e40-\u0e44\u0ec0-\u0ec4"  # each starts a syllable of Thai or Lao
+WIDE_MARKS = "\u3001-\u303f\uff01-\uff0f\uff1a-\uff1f"
+# Where a script has no spaces, a word is about as many characters as its words have. No word is endless.
+WORD = re.compile(
+    rf"(?:[{HAN}]|[{KANA}]{{1,3}}|[{UNSPACED}](?:(?![{LEADING_VOWELS}])[{UNSPACED}]){{0,3}}"
+    rf"|[^\s{HAN}{KANA}{UNSPACED}]{{1,40}})[{WIDE_MARKS}]?"
+)
 
 
 class Regex(BuiltIn):
@@ -25,9 +37,14 @@ class Regex(BuiltIn):
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
 
+    def check_options(self) -> None:
+        if self.pattern == "":
+            raise ConfigError({"layers.regex.pattern": "is empty, so it cannot tell one reply from another"})
+
     def score(self, sample: Sample) -> float:
         find = re.fullmatch if self.whole_reply else re.search
-        return float(find(str(self.pattern), sample.reply.text.strip(), re.DOTALL) is not None)
+        forms = {sample.reply.text.strip(), sample.parsed.whole.strip()}
+        return float(any(find(str(self.pattern), text, re.DOTALL) for text in forms))
 
 
 class TagFormat(BuiltIn):
@@ -38,7 +55,7 @@ class TagFormat(BuiltIn):
 
     def score(self, sample: Sample) -> float:
         names = re.findall(r"\w+", self.tags)
-        before, *pieces = re.split(rf"(</?(?:{'|'.join(names)})>)", sample.reply.text)
+        before, *pieces = re.split(rf"(</?(?:{'|'.join(names)})>)", sample.parsed.whole)
         if before.strip() or pieces[::2] != [f"<{slash}{name}>" for name in names for slash in ("", "/")]:
             return 0.0
         filled = [bool(text.strip()) for text in pieces[1::2]]
@@ -52,20 +69,29 @@ class Length(BuiltIn):
     minimum: int = setting(1, "Minimum length", "A shorter reply gets its share of this.", ge=1)
     unit: Literal["words", "characters", "tokens"] = setting("words", "Unit", "What the lengths count.")
 
+    def check_options(self) -> None:
+        if self.minimum >= 2 * self.target:
+            why = f"a reply that long scores 0, as it is at least twice the target of {self.target}. Raise the target."
+            raise ConfigError({"layers.length.minimum": why})
+
     def score(self, sample: Sample) -> float:
-        text = sample.reply.text.strip()
+        text = sample.parsed.whole.strip()
         if not text or not sample.reply.finished:
             return 0.0
-        length = {"words": len(text.split()), "characters": len(text), "tokens": len(sample.completion_ids)}[self.unit]
+        lengths = {"words": len(WORD.findall(text)), "characters": len(text), "tokens": len(sample.completion_ids)}
+        length = lengths[self.unit]
         return max(0.0, min(1.0, length / self.minimum, 2 - length / self.target))
 
 
 class Repetition(BuiltIn):
-    """The share of the reply's runs of words that are not repeats: 1 with no repetition."""
+    """The share of the reply's runs of words that are not repeats: 1 with no repetition, and 0 if it is empty."""
 
     words: int = setting(3, "Words in a run", "The length of the runs that are compared.", ge=1, le=100)
 
     def score(self, sample: Sample) -> float:
-        words = sample.reply.text.casefold().split()
+        words = WORD.findall(sample.parsed.whole.casefold())
         runs = [tuple(words[start : start + self.words]) for start in range(len(words) - self.words + 1)]
-        return len(set(runs)) / len(runs) if runs else 1.0
+        if len(runs) < 2:
+            return float(bool(words))
+        distinct = len(set(runs))
+        return distinct / len(runs) if distinct > 1 else 0.0

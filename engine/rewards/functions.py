@@ -7,8 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from engine.envs.contract import messages_of, prompt_text
+from engine.envs.contract import Message, messages_of, prompt_text
 from engine.errors import InputError
+from engine.rewards.replies import ParsedReply
 from engine.rewards.sample import Sample
 from engine.sandbox import describe
 from engine.user_code import import_file
@@ -22,21 +23,22 @@ class _TextOrChat(str):
     A text prompt reaches the model as a chat, so functions written for either of TRL's formats must work.
     """
 
-    role = "user"
+    message: Message
 
-    def __getitem__(self, index: Any) -> str:
-        if index in ("content", "role"):
-            return getattr(self, index)
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return self.message[index]
         if index not in (0, -1):
             return super().__getitem__(index)
-        end = _TextOrChat(super().__getitem__(index) if self else "")
-        vars(end).update(content=str(self), role=self.role)
-        return end
+        return _text(super().__getitem__(index) if self else "", self.message)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.message.get(key, default)
 
 
-def _text(text: str, role: str) -> str:
+def _text(text: str, message: Message) -> str:
     wrapped = _TextOrChat(text)
-    wrapped.role = role
+    wrapped.message = message
     return wrapped
 
 
@@ -96,9 +98,22 @@ def _arguments(samples: Sequence[Sample], progress: dict[str, int]) -> dict[str,
 
 def _exchange(sample: Sample) -> tuple[Any, Any]:
     messages = messages_of(sample.prompt)
+    reply = _message(sample.parsed)
     if sample.prompt_was_text or isinstance(sample.prompt, str):
-        return _text(prompt_text(messages[-1:]), "user"), _text(sample.reply.text, "assistant")
-    return messages, [{"role": "assistant", "content": sample.reply.text}]
+        users = [message for message in messages if message["role"] == "user"]
+        question = prompt_text(users[-1:] or messages[-1:])
+        return _text(question, {"role": "user", "content": question}), _text(reply["content"], reply)
+    return messages, [reply]
+
+
+def _message(reply: ParsedReply) -> Message:
+    """`content` keeps the thinking and the calls' markup, as functions that check a format look for them there."""
+    message: Message = {"role": "assistant", "content": reply.whole}
+    if reply.thinking:
+        message["reasoning_content"] = reply.thinking
+    if reply.calls:
+        message["tool_calls"] = [{"type": "function", "function": call} for call in reply.calls]
+    return message
 
 
 def _checked(score: Any, number: int, samples: Sequence[Sample]) -> float | None:

@@ -4,11 +4,14 @@ from typing import Any
 
 from pydantic import create_model
 
-from engine.rewards.answers import ExactMatch, MathAnswer, MultipleChoice
+from engine.rewards.answers import ExactMatch
 from engine.rewards.form import Length, Regex, Repetition, TagFormat
+from engine.rewards.json_match import JsonMatch
+from engine.rewards.maths import MathAnswer
+from engine.rewards.multiple_choice import MultipleChoice
 from engine.rewards.rubric import Rubric
 from engine.rewards.sample import BuiltIn
-from engine.rewards.structured import JsonMatch, JsonSchema
+from engine.rewards.structured import JsonSchema
 from engine.settings import Settings, setting
 
 BUILT_IN: dict[str, type[BuiltIn]] = {

@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from engine.envs.contract import Answer, Prompt, Reply
+from engine.envs.contract import Answer, Prompt, Reply, as_text
+from engine.errors import InputError
+from engine.rewards.replies import ParsedReply, parse_reply
+from engine.rewards.tool_calls import Tools
 from engine.settings import Settings
 
 
@@ -16,6 +19,17 @@ class Sample(NamedTuple):
     prompt_was_text: bool = False  # as the person gave it, before any chat template
     group: int = 0  # the same for replies to one problem
     choices: Sequence[str] = ()
+    tools: Tools = ()
+    parsed_reply: ParsedReply | None = None  # the collector parses each reply once, for all layers
+
+    @property
+    def parsed(self) -> ParsedReply:
+        return self.parsed_reply or parse_reply(self.reply.text, self.tools)
+
+
+class UnusableAnswer(InputError):
+    def __init__(self, answer: Any, why: str) -> None:
+        super().__init__(f"the answer {as_text(answer)[:200]!r} {why}")
 
 
 class BuiltIn(Settings):
@@ -27,6 +41,16 @@ class BuiltIn(Settings):
 
     def warm_up(self) -> None:
         """Slow imports, which must not count against a reply's deadline."""
+
+    def check_options(self) -> None:
+        """Raises ConfigError if no reply could earn its credit. For new runs only, as stored ones must still open."""
+
+    def check_answer(self, answer: Answer, choices: Sequence[str]) -> None:
+        """Raises UnusableAnswer if no reply could be scored against it."""
+
+    def is_quick_to_check(self, answer: Answer) -> bool:
+        """False if `check_answer` needs a sandbox and a deadline for this one."""
+        return True
 
     def score(self, sample: Sample) -> float | None:
         raise NotImplementedError

@@ -11,11 +11,22 @@ from engine.envs.contract import Answer, Scores
 from engine.rewards.form import Length
 from engine.rewards.functions import RewardFile
 from engine.rewards.registry import BUILT_IN, split_key
-from engine.rewards.sample import BuiltIn, Sample
+from engine.rewards.sample import BuiltIn, Sample, UnusableAnswer
 from engine.sandbox import DeadlineError, Sandbox
 
 REPLY_SECONDS = 5.0
 REPLIES_A_TIMEOUT = 64
+ANSWERS_A_CALL = 32
+
+Question = tuple[Answer, Sequence[str]]  # an answer with its choices
+
+
+def _why_unusable(layer: BuiltIn, question: Question) -> str | None:
+    try:
+        layer.check_answer(*question)
+    except UnusableAnswer as error:
+        return str(error)
+    return None
 
 
 class _BuiltIns:
@@ -26,6 +37,9 @@ class _BuiltIns:
 
     def score(self, name: str, samples: Sequence[Sample], progress: dict[str, int]) -> list[float | None]:
         return self.layers[name].score_all(samples)
+
+    def check(self, name: str, questions: Sequence[Question]) -> list[str | None]:
+        return [_why_unusable(self.layers[name], question) for question in questions]
 
 
 class Scorer:
@@ -49,13 +63,48 @@ class Scorer:
         by_layer = {name: self._score_layer(name, samples) for name in self.sandboxes}
         return [{name: scores[number] for name, scores in by_layer.items()} for number in range(len(samples))]
 
-    def unusable_answers(self, answers: Sequence[tuple[Answer, Sequence[str]]]) -> list[tuple[int, str, str]]:
+    def unusable_answers(self, answers: Sequence[Question]) -> list[tuple[int, str, str]]:
         """Of answers with their choices, those that a layer cannot score: each one's place, the layer and why."""
-        return []
+        names = [name for name, layer in self.built_in.items() if layer.needs_answer]
+        if not names:
+            return []
+        places: dict[tuple[str, int], list[int]] = {}
+        for place, (answer, choices) in enumerate(answers):
+            places.setdefault((repr(answer), len(choices)), []).append(place)
+        distinct = [answers[same[0]] for same in places.values()]
+        unusable = []
+        for name in names:
+            for same, why in zip(places.values(), self._check(name, distinct), strict=True):
+                if why:
+                    unusable += [(place, name, why) for place in same]
+        return sorted(unusable)
 
     def close(self) -> None:
         for sandbox in self.sandboxes.values():
             sandbox.close()
+
+    def _check(self, name: str, questions: Sequence[Question]) -> list[str | None]:
+        layer = self.built_in[name]
+        reasons: list[str | None] = [None] * len(questions)
+        slow = []
+        for place, question in enumerate(questions):
+            if layer.is_quick_to_check(question[0]):
+                reasons[place] = _why_unusable(layer, question)
+            else:
+                slow.append(place)
+        for start in range(0, len(slow), ANSWERS_A_CALL):
+            batch = slow[start : start + ANSWERS_A_CALL]
+            for place, why in zip(batch, self._check_in_sandbox(name, [questions[at] for at in batch]), strict=True):
+                reasons[place] = why
+        return reasons
+
+    def _check_in_sandbox(self, name: str, questions: Sequence[Question]) -> list[str | None]:
+        try:
+            return self.sandboxes[name].call("check", name, questions, seconds=REPLY_SECONDS, what=f"Layer {name}")
+        except DeadlineError:
+            if len(questions) == 1:
+                return [str(UnusableAnswer(questions[0][0], f"takes over {REPLY_SECONDS:g} s to read"))]
+        return [self._check_in_sandbox(name, [question])[0] for question in questions]
 
     def _score_layer(self, name: str, samples: Sequence[Sample]) -> list[float | None]:
         if name in self.built_in and self.built_in[name].reply_can_hang_it:

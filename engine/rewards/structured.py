@@ -1,13 +1,11 @@
-"""Layers for replies in JSON."""
+"""The layer that checks a reply's JSON against a schema."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from pydantic import field_validator
 
-from engine.errors import InputError
-from engine.rewards.extraction import extract_json
+from engine.errors import ConfigError
+from engine.rewards.extraction import json_of
 from engine.rewards.sample import BuiltIn, Sample
 from engine.settings import Json, setting
 
@@ -30,61 +28,31 @@ class JsonSchema(BuiltIn):
             raise ValueError(f"not a JSON Schema: {error.message}") from None
         return schema
 
+    def check_options(self) -> None:
+        from referencing import Registry, Resource
+        from referencing.exceptions import Unresolvable
+        from referencing.jsonschema import DRAFT202012
+
+        root = Resource.from_contents(self.definition, default_specification=DRAFT202012)
+        pending = [(root, Registry().resolver_with_root(root))]
+        while pending:
+            part, resolver = pending.pop()
+            reference = part.contents.get("$ref") if isinstance(part.contents, dict) else None
+            try:
+                if reference and "json-schema.org" not in reference:  # the validator has those built in
+                    resolver.lookup(reference)
+            except Unresolvable:
+                why = f"it refers to {reference}, which is not in it"
+                raise ConfigError({"layers.json_schema.definition": why}) from None
+            pending += [(each, resolver.in_subresource(each)) for each in part.subresources()]
+
     def score(self, sample: Sample) -> float:
         from jsonschema import validators
         from referencing import Registry
 
         try:
-            value = extract_json(sample.reply.text)
+            value = json_of(sample.parsed)
         except ValueError:
             return 0.0
         # With its own registry, the validator never fetches a $ref from the network.
         return float(validators.validator_for(self.definition)(self.definition, registry=Registry()).is_valid(value))
-
-
-class JsonMatch(BuiltIn):
-    """The share of fields on which the reply's JSON and the answer's agree. Extra fields count against it."""
-
-    needs_answer = True
-
-    def score(self, sample: Sample) -> float:
-        try:
-            expected = _fields(str(sample.answer))
-        except ValueError:
-            raise InputError(f"the answer {sample.answer!r} is not JSON") from None
-        try:
-            given = _fields(sample.reply.text)
-        except ValueError:
-            return 0.0
-        agreed = sum(path in given and given[path] == value for path, value in expected.items())
-        return agreed / len(expected.keys() | given.keys())
-
-
-def _fields(text: str) -> dict[tuple[Any, ...], Any]:
-    return dict(_leaves(plain_calls(extract_json(text)), ()))
-
-
-def plain_calls(value: Any) -> Any:
-    """Tool calls as {name, arguments}, whichever API's wrapping they came in."""
-    if isinstance(value, list) and value and all(map(_is_call, value)):
-        return plain_calls(value[0]) if len(value) == 1 else [plain_calls(call) for call in value]
-    if not _is_call(value):
-        return value
-    call = value.get("function", value)
-    arguments = call.get("arguments", call.get("parameters"))
-    with suppress(ValueError):
-        arguments = extract_json(arguments) if isinstance(arguments, str) else arguments
-    return {"name": call["name"], "arguments": arguments}
-
-
-def _is_call(value: Any) -> bool:
-    call = value.get("function", value) if isinstance(value, dict) else None
-    return isinstance(call, dict) and call.keys() - {"id", "type"} in ({"name", "arguments"}, {"name", "parameters"})
-
-
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(value, dict | list) and value:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, (*path, key))
-    else:
-        yield path, (isinstance(value, bool), value)  # true is not 1, though 1.0 is

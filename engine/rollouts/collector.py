@@ -152,9 +152,19 @@ def take_turns(task: Task, requests: Sequence[Request], responses: Sequence[Resp
     for (episode, prompt, *_, group), (reply, _, ids, *_) in zip(requests, responses, strict=True):
         if not ids:
             reply, ids = task.as_the_model_would_have_it(reply, prompt)
-        samples.append(
-            Sample(prompt, reply, ids, episode.answer, episode.columns or {}, episode.prompt_was_text, group)
+        sample = Sample(
+            prompt,
+            reply,
+            ids,
+            answer=episode.answer,
+            columns=episode.columns or {},
+            prompt_was_text=episode.prompt_was_text,
+            group=group,
+            choices=episode.choices,
+            tools=task.tools_of(prompt),
+            parsed_reply=task.parse(reply, prompt) if task.scorer.sandboxes else None,
         )
+        samples.append(sample)
         outcomes.append(episode.step(reply))
         check_scores(task.env.layers, outcomes[-1].layers, reply)
     return [

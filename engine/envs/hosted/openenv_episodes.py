@@ -24,7 +24,7 @@ from engine.envs.hosted.openenv_sessions import Folder, Rejected, Seen, Server, 
 from engine.envs.hosted.openenv_tasks import Tasks
 from engine.errors import InputError
 from engine.rewards.extraction import extract_json
-from engine.rewards.structured import plain_calls
+from engine.rewards.tool_calls import plain_calls
 from engine.seeds import seeded
 
 
