@@ -144,7 +144,7 @@ def test_vllm_gets_merged_copies_under_the_bases_names_and_the_base_stays_as_it_
 
     engine = MagicMock()  # vLLM needs a GPU, but TRL's side of the exchange is real
     engine.llm_engine.model_executor.driver_worker.model_runner.model.load_weights = load_weights
-    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda: True)
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **_: True)
     monkeypatch.setattr(vllm_generation, "LLM", lambda **_: engine, raising=False)
     monkeypatch.setattr(os, "environ", dict(os.environ))  # where TRL names the process's rank
     view, accelerator = MergedView(policy.transformer), Accelerator(cpu=DEVICE == "cpu")

@@ -28,6 +28,8 @@ PROMPTS, SAMPLES, LENGTH, TEMPERATURE = 4, 4, 12, 0.8
 # The later passes meet a policy that has moved far enough for some ratios to be clipped.
 THREE_PASSES = {"num_iterations": 3, "optim": "sgd", "learning_rate": 0.02, "lr_scheduler_type": "constant"}
 CLIP_RANGES = {name: {"epsilon": 0.02, "epsilon_high": 1.02 if name == "cispo" else 0.03} for name in LOSSES}
+# TRL 1.14 corrects KL with the sequence's ratio, which later releases have mended. test_training_loop.py checks ours.
+GSPO = {"importance_sampling_level": "sequence", "use_bias_correction_kl": False}
 
 
 def flat_gradient(model):
@@ -94,11 +96,11 @@ class UnpaddedTrl(GRPOTrainer):
         *(
             (
                 "llama",
-                {"loss_type": name, "importance_sampling_level": level} | THREE_PASSES | CLIP_RANGES[name],
+                {"loss_type": name, **level} | THREE_PASSES | CLIP_RANGES[name],
                 MemoryPlan(4, 1, False) if name == "bnpo" else MemoryPlan(2, 2, False),
             )
             for name in LOSSES
-            for level in ("token", "sequence")
+            for level in ({}, GSPO)
         ),
         (
             "llama",

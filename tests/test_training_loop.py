@@ -16,7 +16,7 @@ from engine.models.adapters import with_new_adapter
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
 from engine.rollouts.advantages import ESTIMATORS
-from engine.training.losses import LOSSES
+from engine.training.losses import LOSSES, Row, grpo_loss, make_batch
 from engine.training.optimizer import make_optimizer
 from engine.training.reporter import Reporter
 from engine.training.schedule import Schedule
@@ -102,3 +102,15 @@ def test_nothing_is_deleted_until_what_replaces_it_is_on_the_disk(rhythm_model, 
     train_here(store, config, lambda run: monkeypatch.setattr(os, "unlink", unlink) or Reporter(run))
     monkeypatch.undo()
     assert lacking == [[], []]
+
+
+@pytest.mark.parametrize("level", choices("importance_sampling_level"))
+def test_the_gradient_of_kl_is_the_unbiased_one_at_either_ratio_level(level, model):
+    """For a token sampled from the old policy, that is its ratio times its log-prob's excess over the reference's."""
+    old, reference, logprobs = -torch.rand(3, 2, 4, generator=torch.Generator().manual_seed(0))
+    batch = make_batch([Row([0], [5] * 4, advantage=0.0)] * 2, 1, 8, torch.device("cpu"))
+    batch.old_logprobs, batch.reference_logprobs = old, reference
+    config = tiny_config(model, train__beta=1.0, train__importance_sampling_level=level)
+    loss, _ = grpo_loss(batch, logprobs.requires_grad_(), torch.zeros(2, 4), config, lambda values: values)
+    (gradient,) = torch.autograd.grad(loss, logprobs)
+    torch.testing.assert_close(gradient, (logprobs - old).exp() * (logprobs - reference) / 8)

@@ -135,14 +135,16 @@ def grpo_loss(
 
     assert batch.old_logprobs is not None
     log_ratio = logprobs - batch.old_logprobs
+    ratio = token_ratio = log_ratio.exp()
     if train.importance_sampling_level == "sequence":  # GSPO: one ratio a row, the geometric mean of its tokens'
-        log_ratio = (log_ratio * mask).sum(dim=1, keepdim=True) / mask.sum(dim=1, keepdim=True).clamp(min=1)
-    ratio = log_ratio.exp()
+        mean_log_ratio = (log_ratio * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
+        ratio = mean_log_ratio.exp()[:, None]
 
     if batch.reference_logprobs is not None:
         gap = batch.reference_logprobs - logprobs
         kl = gap.exp() - gap - 1  # the k3 estimator
-        measures["kl"] = kl * ratio if train.use_bias_correction_kl else kl
+        # KL is a token's own, and so is the ratio that makes its gradient unbiased.
+        measures["kl"] = kl * token_ratio if train.use_bias_correction_kl else kl
 
     losses, clipped = token_loss(ratio, logprobs, batch.advantages, train)
     trained = _most_uncertain(entropies, mask, train.top_entropy_quantile, gather)
