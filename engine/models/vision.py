@@ -55,7 +55,10 @@ class Vision:
                 processed = self.encoder.process(shown.image.pixels(), shown.options).to(self.model.device)
                 given = {name: processed[name] for name in TOWER_INPUTS if name in processed}
                 output = self.model.base_model.get_image_features(**given, return_dict=True)
-                kinds = [torch.cat(list(output.pooler_output)), *(getattr(output, "deepstack_features", None) or [])]
+                kinds = [torch.cat(list(output.pooler_output))]
+                for deeper in getattr(output, "deepstack_features", None) or []:
+                    # Newer releases of transformers split these by image too.
+                    kinds.append(deeper if isinstance(deeper, Tensor) else torch.cat(list(deeper)))
                 self._features[key] = torch.stack(kinds).to(self.model.dtype)
                 self._bytes += self._features[key].nbytes
             self._features.move_to_end(key)
