@@ -16,6 +16,7 @@ from engine.models.adapters import with_new_adapter
 from engine.models.loading import load_base
 from engine.models.logprobs import completion_logprobs
 from engine.rollouts.advantages import ESTIMATORS
+from engine.training import checkpoint
 from engine.training.losses import LOSSES, Row, grpo_loss, make_batch
 from engine.training.optimizer import make_optimizer
 from engine.training.reporter import Reporter
@@ -114,3 +115,12 @@ def test_the_gradient_of_kl_is_the_unbiased_one_at_either_ratio_level(level, mod
     loss, _ = grpo_loss(batch, logprobs.requires_grad_(), torch.zeros(2, 4), config, lambda values: values)
     (gradient,) = torch.autograd.grad(loss, logprobs)
     torch.testing.assert_close(gradient, (logprobs - old).exp() * (logprobs - reference) / 8)
+
+
+def test_a_resume_finishes_the_pruning_that_a_crash_cut_short(model, store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "remove_folder", lambda _: 1 / 0)
+        run = train_here(store, tiny_config(model, train__max_steps=2, train__save_steps=1, train__save_total_limit=1))
+    assert list(run.checkpoints()) == [1, 2]
+    resume_here(run)
+    assert list(run.checkpoints()) == [2]

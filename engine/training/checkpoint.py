@@ -70,6 +70,12 @@ class Checkpoints:
         rename_durably(scratch, folder / str(step), within=run.folder)
         self._prune()
 
+    def finish_last_save(self) -> None:
+        """A kill may have come just after the latest checkpoint got its name."""
+        if self._resumed:
+            force_to_disk(self._resumed.parent)
+            self._prune()
+
     def save_weights(self, folder: Path) -> None:
         save_weights(self.policy, folder, self._gather("weights") if self.team.shards else None)
 

@@ -79,6 +79,7 @@ class Loop:
     def train(self, reporter: Reporter, validator: Validator | None = None) -> None:
         """To the stage's end. Raises Stopped if asked to stop first."""
         rewind_log(self.run.metrics_log(self.stage), self.step)
+        self.checkpoints.finish_last_save()
         reporter.report(self.stage, self.step, 0 if self.schedule.seconds_left else self.schedule.steps)
         with closing(Trackers(self.run, self.settings.report_to)) as trackers:
             try:
