@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from engine.evaluation.constants import scripts_from
 from engine.evaluation.held_out import HeldOut
 from engine.rollouts.collector import Actor
 from engine.task import Task
@@ -17,6 +18,7 @@ MARGIN = 1.2  # replies may grow longer with training
 CLOSING_SECONDS = 2.0
 FIRST_PROBE = 8
 ADAPTER_PASSES = 3  # start, trained, and the best checkpoint or trained with greedy decoding
+T = TypeVar("T")
 
 
 class EvaluationCost(NamedTuple):
@@ -37,18 +39,24 @@ def time_evaluation(task: Task, base: Actor, start: Actor, seconds: float) -> Ev
     """Times ever larger batches, which cost less for each problem, for about `seconds`. No score is kept."""
     settings, size = task.config.eval, FIRST_PROBE
 
-    def timed(work: Callable[..., object], *arguments: Actor) -> float:
-        began = time.perf_counter()
-        work(*arguments)
-        return time.perf_counter() - began
-
     while True:
         held_out = HeldOut(task, settings.model_copy(update={"episodes": min(size, settings.episodes)}))
-        one_pass, others = timed(held_out.trial, start), timed(held_out.trial, base) + timed(held_out.baselines)
+        one_pass, trial = _timed(held_out.trial, start)
+        others = _timed(held_out.trial, base)[0] + _timed(held_out.baselines)[0]
+        # The model's own commonest replies are tried as constants too, and each costs about the same.
+        constants = scripts_from(trial, held_out.cases(), task.env.constant_replies(held_out.problems))
+        one_constant = _timed(held_out.constant_trial, constants[0])[0] if constants else 0.0
         count = len(held_out.problems)
-        if count < size or count == settings.episodes or 4 * (one_pass + others) > seconds:
-            return EvaluationCost(one_pass / count, (ADAPTER_PASSES * one_pass + others) / count)
+        if count < size or count == settings.episodes or 4 * (one_pass + others + one_constant) > seconds:
+            final = ADAPTER_PASSES * one_pass + others + len(constants) * one_constant
+            return EvaluationCost(one_pass / count, final / count)
         size *= 4
+
+
+def _timed(work: Callable[..., T], *arguments: object) -> tuple[float, T]:
+    began = time.perf_counter()
+    result = work(*arguments)
+    return time.perf_counter() - began, result
 
 
 def affordable_problems(cost: EvaluationCost, minutes: float) -> int:
