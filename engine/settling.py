@@ -1,5 +1,6 @@
 """Checking what a config points at, before a run is made. No model loads, and no user code runs in this process."""
 
+from collections import Counter
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,6 +34,9 @@ def settle(config: RunConfig) -> RunConfig:
         options = env.settled_options()
         config = config.model_copy(update={"env": options}).with_layers(env.layers)
         check_layers(config)
+        for name in config.rewards:
+            if name in BUILT_IN and name not in env.layers:
+                getattr(config.layers, name).check_options()
         check_gaps(config, env)
     check_curriculum(config)
     return config
@@ -58,12 +62,15 @@ def check_answers(config: RunConfig, env: Environment) -> None:
     answers = env.answers()
     with closing(Scorer(config, list(env.layers))) as scorer:
         unusable = scorer.unusable_answers([(each.answer, each.choices) for each in answers])
+    if scorer.skips_unusable:  # but a layer that can read no answer at all is still refused
+        counts = Counter(layer for _, layer, _ in unusable)
+        unusable = [each for each in unusable if counts[each[1]] == len(answers)]
     if not unusable:
         return
     layer = unusable[0][1]
     rows = [f"{answers[place].place}: {reason}" for place, name, reason in unusable if name == layer]
     listed = "; ".join(rows[:ROWS_NAMED]) + ("; and more" if len(rows) > ROWS_NAMED else "")
-    remedy = "Mend them, or choose another layer."
+    remedy = "Mend them, choose another layer, or turn on layers.skip_unusable_answers."
     problem = f"cannot score {len(rows):,} of {len(answers):,} answers. In {listed}. {remedy}"
     raise ConfigError({f"rewards.{layer}": problem})
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from engine.config import RunConfig
 from engine.config_sections import Stage
-from engine.envs.contract import Problem, Prompt, Reply, ToolChat, images_of
+from engine.envs.contract import Problem, Prompt, Reply, ToolChat, images_of, messages_of
+from engine.envs.dataset.environment import Dataset
 from engine.envs.registry import make_environment
 from engine.importing import importing
 from engine.rewards.replies import ParsedReply, parse_reply, parse_with_template
@@ -38,6 +39,9 @@ class Task:
         self.weights = self.config.weights
         self.scorer = Scorer(self.config, list(self.env.layers))
         self.notes: list[str] = []
+        self._roles_seen: set[tuple[tuple[str, bool], ...]] = set()
+        if isinstance(self.env, Dataset):
+            self.env.write_answer = self.scorer.write_answer
 
     def prepare(self, quick: bool = False) -> Self:
         """Load the data or check the environment. `quick` reads only enough for a preview."""
@@ -74,7 +78,7 @@ class Task:
             reply = Reply(reply.text, len(self.encoder.encode_reply(reply.text)), reply.finished)
         first_tag = re.search(r"<(/?)\w+>", with_think_tags(reply.text))
         if first_tag and first_tag[1] and self.scorer.sandboxes:
-            opening = self.encoder.opening(self.encoder.encode_prompt(prompt))
+            opening = self.encoder.opening(prompt, self.encoder.encode_prompt(prompt))
             reply = Reply(opening + reply.text, reply.token_count, reply.finished)
         return reply, ids
 
@@ -104,7 +108,11 @@ class Task:
             limit = min(limit, context - self.config.sampling.max_completion_length)
         # A token is at least a byte, so most prompts are known to fit without being encoded.
         size = len(json.dumps(prompt, ensure_ascii=False, default=str).encode(errors="replace"))
-        if not (isinstance(prompt, ToolChat) or images_of(prompt)) and self._template_tokens + size <= limit:
+        # The first prompt with each sequence of roles is always encoded, which checks that the template drops none.
+        roles = tuple((message["role"], "tool_calls" in message) for message in messages_of(prompt))
+        is_usual = roles in self._roles_seen and not (isinstance(prompt, ToolChat) or images_of(prompt))
+        self._roles_seen.add(roles)
+        if is_usual and self._template_tokens + size <= limit:
             return True
         return len(self.encoder.encode_prompt(prompt)) <= limit
 

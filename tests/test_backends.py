@@ -147,7 +147,7 @@ def test_vllm_gets_merged_copies_under_the_bases_names_and_the_base_stays_as_it_
     monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **_: True)
     monkeypatch.setattr(vllm_generation, "LLM", lambda **_: engine, raising=False)
     monkeypatch.setattr(os, "environ", dict(os.environ))  # where TRL names the process's rank
-    view, accelerator = MergedView(policy.transformer), Accelerator(cpu=DEVICE == "cpu")
+    view, accelerator = MergedView(policy.transformer, "base"), Accelerator(cpu=DEVICE == "cpu")
     vllm_generation.VLLMGeneration(view, accelerator, base.encoder.tokenizer, max_num_seqs=1).sync_weights()
     prompt, completion = [0, 40, 50], [60]
     theirs = served(torch.tensor([prompt], device=DEVICE)).logits[0, -1].log_softmax(0)[completion]

@@ -4,10 +4,12 @@ import json
 import shutil
 
 import pytest
+from datasets import ClassLabel, Dataset
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.config_files import load_config
+from engine.envs.contract import Problem
 from engine.envs.dataset.splitting import Keys, split_rows, twin_key
 from engine.errors import ConfigError, InputError
 from engine.evaluation.stored import stored_evaluation
@@ -16,17 +18,20 @@ from engine.inference.handlers import handle
 from engine.inference.messages import ChatRequest, PlayRequest
 from engine.models import sampler
 from engine.models.decoding import Decoding
+from engine.models.loading import load_base
 from engine.preview import preview
 from engine.rollouts import model_actor
+from engine.rollouts.collector import collect
 from engine.runs.choices import choose
 from engine.runs.files import read_records
 from engine.settling import settle
-from engine.training import warm_start
+from engine.training import gradients
 from tests.stand_in_hub import Repo
 from tests.test_training import assert_same_run, resume_here
 from tests.tiny import (
     TEMPLATE,
     dataset_config,
+    held_out_of,
     make_tokenizer,
     save_model,
     stopping_at,
@@ -172,6 +177,95 @@ def test_twins_stay_on_one_side_and_are_tested_once(model, tmp_path):
     assert sorted([*set(lakes["train"]), *lakes["validation"], *lakes["test"]]) == list(range(60))
 
 
+def test_answers_that_a_layer_cannot_score_are_named_before_the_run(model, tmp_path, store):
+    rows = [{"question": f"Sum {n}?", "answer": "Ask Ann" if n in (7, 1200) else n} for n in range(1, 1301)]
+    path, maths = write_rows(tmp_path / "sums.jsonl", rows), {"math_answer": 1.0}
+    with pytest.raises(ConfigError, match=r"rewards\.math_answer: cannot score 1 of 1,000 .* row 7: .*Ask Ann"):
+        store.create(dataset_config(model, path, maths))
+    late = train_here(store, dataset_config(model, write_rows(tmp_path / "late.jsonl", rows[7:]), maths))
+    assert "row 1193: " in late.status().failure.cause and not late.metrics()
+
+
+def test_unusable_answers_can_be_skipped_unless_they_are_all(model, tmp_path, store):
+    rows = [{"question": f"Sum {n}?", "answer": answer} for n, answer in enumerate(["Ask Ann", 4])]
+    skipping = {"layers": {"math_answer": 1.0}, "layers__skip_unusable_answers": True, "env__test_fraction": 0}
+    run = train_here(store, dataset_config(model, write_rows(tmp_path / "sums.jsonl", rows), **skipping))
+    assert [step["rewards/math_answer/missing"] for step in run.metrics()] == [4] * 4
+    with pytest.raises(ConfigError, match="cannot score 1 of 1 "):
+        store.create(dataset_config(model, write_rows(tmp_path / "none.jsonl", rows[:1]), **skipping))
+
+
+def test_a_layer_that_could_never_pay_is_refused(model, tmp_path):
+    (tmp_path / "blank.csv").write_text("question,answer\nWhy?,\n")
+    with pytest.raises(ConfigError, match="The column answer is empty"):
+        settle(dataset_config(model, tmp_path / "blank.csv", env__answer_column="answer"))
+    lengths = {"layers.length.target": 4, "layers.length.minimum": 8}
+    with pytest.raises(ConfigError, match=r"layers\.length"):
+        settle(dataset_config(model, tmp_path / "blank.csv", {"length": 1.0}, **lengths))
+
+
+def test_a_role_that_the_template_drops_is_refused_before_the_run(tmp_path):
+    name = save_model(tmp_path / "base")
+    make_tokenizer(TEMPLATE.replace("in messages", "in messages if message.role != 'narrator'")).save_pretrained(name)
+    rows = [{"messages": [{"role": "user", "content": f"Go on, {n}."}]} for n in range(30)]
+    rows[20]["messages"].insert(0, {"role": "narrator", "content": "Night falls."})
+    with pytest.raises(InputError, match="Night falls"):
+        task_of(dataset_config(name, write_rows(tmp_path / "tales.jsonl", rows)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "columns"),
+    [
+        ("exact_match", {"answer": ["Oslo", "Christiania"]}),
+        ("math_answer", {"answer": [0.5, "1/2"]}),
+        ("multiple_choice", {"choices": ["ash", "elm"], "answer": 1}),
+        ("json_match", {"answer": ["ash", "elm"]}),
+        ("json_match", {"tools": TOOLS, "answer": [{"look_up": {"word": ["ash", "Ash"], "page": ["", 1]}}]}),
+        ("json_match", {"tools": TOOLS, "answer": []}),
+    ],
+)
+def test_the_oracle_earns_full_credit(layer, columns, model, tmp_path):
+    path = write_rows(tmp_path / "data.jsonl", [{"question": f"Which, {n}?", **columns} for n in range(12)])
+    held_out = held_out_of(dataset_config(model, path, {layer: 1.0}, eval__episodes=2))
+    assert held_out.scripted_trial("oracle").totals == [1, 1]
+
+
+def test_functions_get_the_tasks_answer_and_a_class_labels_number(model, tmp_path, store):
+    data = Dataset.from_dict({"text": ["Lovely", "Awful"], "answer": ["long", "story"], "label": [1, 0]})
+    data.cast_column("label", ClassLabel(names=["bad", "good"])).to_parquet(tmp_path / "moods.parquet")
+    (tmp_path / "r.py").write_text(
+        "def agrees(completions, answer, label, **_):\n    return [float(a == ['bad', 'good'][n]) for a, n in zip(answer, label)]\n"
+    )
+    layers = {f"{tmp_path}/r.py:agrees": 1.0}
+    run = train_here(store, dataset_config(model, tmp_path / "moods.parquet", layers, env__answer_column="label"))
+    assert [step["reward"] for step in run.metrics()] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("prefill", "opening"),
+    [
+        ("It is", ""),
+        ("Let me see.\n<think>", "<think>"),
+        ("<think>Hm.</think> <answer>", "<answer>"),
+        ('Here [sic]: {"to": {"city": "', '{"to": {"city": "'),
+        ("So:\n```json\n{", "```json\n{"),
+        ("It is \\boxed{", "\\boxed{"),
+    ],
+)
+def test_what_a_prefill_leaves_open_begins_the_reply_and_is_not_taught_again(prefill, opening, model, tmp_path):
+    rows = [{"question": "Where?", "demonstration": f"{prefill} Oslo"}]
+    task = task_of(
+        dataset_config(model, write_rows(tmp_path / "data.jsonl", rows), {"length": 1.0}, env__prefill=prefill)
+    )
+    policy = load_base(model, "cpu", "fp32")
+    (group,) = collect(task, [Problem(0)], model_actor.model_actor(policy, Decoding(3)), seed=0)
+    response, encoder = group.rollouts[0].turns[0].response, policy.encoder
+    assert encoder.decode_prompt(response.prompt_ids).endswith(f"assistant\n{prefill}")
+    assert response.reply.text == opening + encoder.decode_reply(response.completion_ids).text
+    taught = encoder.encode_reply(task.env.examples[0].demonstration, opening)
+    assert encoder.decode_reply(taught).text == " Oslo"
+
+
 def test_an_instruction_beside_a_table_is_not_dropped_unasked(model, tmp_path):
     document = {"task_prefix": "Give the opposite of this word.", "examples": [{"input": "hot", "target": "cold"}]}
     path = write_rows(tmp_path / "task.json", [document])
@@ -228,7 +322,7 @@ def test_tools_and_template_arguments_apply_in_every_feature(tmp_path, store, mo
 
         monkeypatch.setattr(module, function, spying)
 
-    spy(warm_start, "completion_logprobs"), spy(model_actor, "sample"), spy(sampler, "sample")
+    spy(gradients, "completion_logprobs"), spy(model_actor, "sample"), spy(sampler, "sample")
     options = {"env__tools": TOOLS, "env__thinking": "off", "env__chat_template_kwargs": {"mood": "calm"}}
     config = dataset_config(
         name,

@@ -18,6 +18,7 @@ from engine.rollouts.model_actor import model_actor
 from engine.rollouts.scripted import fixed_actor
 from engine.runs.rollout_log import step_rollouts
 from engine.training import gradients
+from tests.draws import assert_drawn_from
 from tests.tiny import DEVICE, END_OF_TURN, save_model, task_of, tiny_config, train_here, with_random_adapter
 
 TURNS = 4
@@ -129,12 +130,22 @@ def test_no_token_goes_through_the_model_twice(policy, monkeypatch):
 
 @pytest.mark.parametrize("env", ["talks", "lifestack"])
 def test_the_cache_changes_no_sample(env, policy, monkeypatch):
-    cached = play(policy, env=env, horizon=3)
-    assert cached == play(replace(policy, plain_reason="asked for"), env=env, horizon=3)
+    caches = []
+
+    def checked(policy, *job, cache):
+        completions = sampler.sample(policy, *job, cache=cache)
+        assert_drawn_from(policy.model, completions, *job)
+        caches.append(cache)
+        return completions
+
+    monkeypatch.setattr("engine.rollouts.model_actor.sample", checked)
+    play(policy, env=env, horizon=3)
+    assert len(caches) == 3 and None not in caches
+    play(replace(policy, plain_reason="asked for"), env=env, horizon=3)
     monkeypatch.setattr(sampler, "MAX_ROWS", 5)
-    assert cached == play(policy, env=env, horizon=3)
+    play(policy, env=env, horizon=3)
     monkeypatch.setattr(prefix_cache, "MEMORY_SHARE", 1e-6)
-    assert cached == play(policy, env=env, horizon=3)
+    play(policy, env=env, horizon=3)
 
 
 @pytest.mark.parametrize("seed", [0, 1], ids=["chat", "raw"])

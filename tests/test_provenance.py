@@ -224,3 +224,12 @@ def test_the_form_drops_a_cloned_revision_when_the_model_is_changed(store):
     assert form.read(values).model_revision is None
     values[fields["model_revision"]] = "def"
     assert form.read(values).model_revision == "def"
+
+
+def test_a_starting_adapter_is_loaded_at_its_revision(model, store, hub):
+    first, second = (train_here(store, config_for(model, seed=seed, train__max_steps=1)) for seed in (0, 1))
+    repo = hub.repos["org/newer-lora"] = Repo(False, files_of(first.final_adapter))
+    commit = repo.sha
+    repo.replace_files(files_of(second.final_adapter))
+    run = train_here(store, config_for(model, adapter="org/newer-lora", adapter_revision=commit, train__max_steps=1))
+    assert torch.equal(logits_of(run, "start"), logits_of(first, "trained"))

@@ -17,10 +17,12 @@ from engine.evaluation.held_out import HeldOut
 from engine.evaluation.missing import ScoresSeen
 from engine.evaluation.stored import read_rows, stored_evaluation
 from engine.rollouts.scripted import scripted_actor
+from engine.runs.files import read_records
 from engine.task import Span
 from engine.training.reporter import Reporter
 from engine.training.worker import work
-from tests.tiny import dataset_config, task_of, tiny_config, train_here, write_questions
+from tests.test_training import resume_here
+from tests.tiny import dataset_config, stopping_at, task_of, tiny_config, train_here, write_questions
 
 GUESS = Path(__file__).parents[1] / "docs" / "examples" / "guess.py"
 REWARDS = """
@@ -210,3 +212,23 @@ def test_no_row_that_an_ancestor_trained_on_is_held_out(how, model, store, tmp_p
         cases = HeldOut(task, third.config.eval.model_copy(update={"split": "validation"})).cases()
     assert numbers_in(case.prompt for case in cases) == questions(third.config, "validation") - seen
     assert b"What is" not in b"".join(file.read_bytes() for file in third.folder.glob("*.bin"))
+
+
+def test_validation_remembers_the_worst_score_across_a_resume(model, store, tmp_path):
+    (tmp_path / "tired.py").write_text(
+        "def tired(completions, trainer_state, **_):\n"
+        "    return [-3.0 if trainer_state.global_step < 1 else None for _ in completions]"
+    )
+    layers, path = {f"{tmp_path / 'tired.py'}:tired": 1}, write_questions(tmp_path / "sums.csv", 200)
+    config = dataset_config(model, path, layers, train__eval_steps=1, eval__episodes=4)
+    run = train_here(store, config, stopping_at("grpo", 2))
+    assert run.status().state == "stopped"
+    resume_here(run)
+    assert [record["reward"] for record, _ in read_records(run.validation_log)] == [-3.0] * 5
+
+
+def test_a_run_whose_parent_trained_on_all_its_held_out_rows_still_finishes(model, store, tmp_path):
+    path = write_questions(tmp_path / "sums.csv", 200)
+    parent = train_here(store, dataset_config(model, path, train__max_steps=1, env__test_fraction=0))
+    run = train_here(store, dataset_config(model, path, train__max_steps=1, eval__episodes=9, adapter=parent.id))
+    assert run.status().state == "finished" and stored_evaluation(run) is None and run.best_step() is None

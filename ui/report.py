@@ -13,6 +13,7 @@ from engine.evaluation.result import Evaluation
 from engine.evaluation.spreadsheet import write_csv
 from engine.evaluation.stored import Rows, read_rows
 from engine.runs.curves import Chart, charts_of
+from engine.runs.provenance import check_unchanged
 from engine.runs.run import Run
 from ui.evaluation_views import changes_view, evaluation_view, slices_view
 from ui.markup import Html, join, tag
@@ -25,6 +26,7 @@ COLUMNS_SLICED = 4
 
 def write_report(run: Run, evaluation: Evaluation, folder: Path, columns: Sequence[str] = ()) -> Path:
     """Returns the page's path. With no `columns`, it slices by those that have few values."""
+    check_unchanged(run)
     rows, judged, rival = read_rows(run, evaluation), evaluation.judged, evaluation.reference
     if rows is None:
         raise InputError("This evaluation was stored without its rows. Evaluate again.")

@@ -12,6 +12,7 @@ from engine.config import RunConfig
 from engine.errors import InputError
 from engine.models.adapters import ADAPTER
 from engine.models.decoding import Decoding
+from engine.models.download import local_folder
 from engine.models.policy import Policy
 from engine.models.same_model import is_same_model
 from engine.models.sampler import ends_at_stop_string
@@ -30,7 +31,7 @@ def attach_vllm(actors: Actors, config: RunConfig, accelerator: Accelerator, ste
     backend, width = config.backend, config.backend.tensor_parallel
     try:
         generation = VLLMGeneration(
-            MergedView(actors.policy.transformer),
+            MergedView(actors.policy.transformer, local_folder(config.model, config.model_revision)),
             accelerator,
             actors.policy.encoder.tokenizer,
             mode="server" if backend.vllm_url else "colocate",
@@ -63,9 +64,10 @@ class MergedView(torch.nn.Module):
     Given the PEFT model, TRL would merge the adapter and take it out again, which in 16 bits changes the base.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, name_or_path: str) -> None:
+        """vLLM reads the model's config from `name_or_path`."""
         super().__init__()
-        self.model, self.name_or_path = model, model.name_or_path
+        self.model, self.name_or_path = model, name_or_path
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
         layers = {name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)}

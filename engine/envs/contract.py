@@ -6,6 +6,7 @@ episode of one step. Nothing here knows about tokens or models.
 
 import json
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -319,6 +320,20 @@ def split_prefill(prompt: Prompt) -> tuple[list[Message], str]:
     if messages and messages[-1].get("prefill"):
         return messages[:-1], messages[-1]["content"]
     return messages, ""
+
+
+def left_open(prefill: str) -> str:
+    """From the first tag, code fence or JSON bracket that it does not close. That much belongs to the reply."""
+    starts = [tag.start() for tag in re.finditer(r"<(\w+)>", prefill) if f"</{tag[1]}>" not in prefill[tag.end() :]]
+    if prefill.count("```") % 2:
+        starts.append(prefill.rindex("```"))
+    brackets = []
+    for mark in re.finditer(r"(?:\\boxed)?[{\[]|[}\]]", prefill):
+        if mark[0] not in "}]":
+            brackets.append(mark.start())
+        elif brackets:
+            brackets.pop()
+    return prefill[min(starts + brackets, default=len(prefill)) :]
 
 
 def prompt_text(prompt: Prompt) -> str:

@@ -25,8 +25,9 @@ def example_prompt(config: RunConfig, with_image: bool, question: str | None = N
     options = config.env.model_dump()
     text = question or options.get("prompt_template") or "Your prompt goes here."
     if options.get("raw_prompt") and not with_image:
-        return text
+        return text + (options.get("prefill") or "")
     system = options.get("system_prompt") or options.get("instructions")
     content = [{"type": "image", "image": BLANK}, {"type": "text", "text": text}] if with_image else text
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
-    return [*opening, {"role": "user", "content": content}]
+    prefill = [{"role": "assistant", "content": options["prefill"], "prefill": True}] if options.get("prefill") else []
+    return [*opening, {"role": "user", "content": content}, *prefill]

@@ -97,7 +97,7 @@ def _chat(request: ChatRequest, training: bool, send: Send) -> None:
 
     policy = policy_for(request.choice, training)
     prompt = policy.encoder.encode_prompt(request.prompt)
-    opening = policy.encoder.opening(prompt)
+    opening = policy.encoder.opening(request.prompt, prompt)
     sample(
         policy,
         [prompt],

@@ -11,13 +11,15 @@ from typing import Any
 
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
-from engine.envs.contract import Message, Prompt, Reply, ToolChat, images_of
+from engine.envs.contract import Message, Prompt, Reply, ToolChat, images_of, left_open, split_prefill
 from engine.errors import InputError
 from engine.models.chat_templates import ChatTemplate
 from engine.models.image_tokens import ImageEncoder
 from engine.models.transcript import split_at_replies
+from engine.rewards.thinking import opened_thinking
 
 MARK = "ENDOFREPLY"
+OPENING_TOKENS = 24
 PARTS_KEPT = 2048
 VISION_TYPES = ("idefics3", "smolvlm", "qwen3_vl", "qwen2_5_vl")
 
@@ -42,7 +44,7 @@ class Encoder:
         opening, turns = split_at_replies(prompt, earlier)
         ids = self._kept(self._encode_whole, opening) if turns else self._encode_whole(opening)
         for reply, following in turns:
-            said = list(reply.ids) or self.encode_reply(reply.text, ids)
+            said = list(reply.ids) or self.encode_reply(reply.text, self.opening("", ids))
             after = self._kept(self._encode_after_reply, following)
             if said[-1] in self.stop_ids and isinstance(following, str):
                 said.pop()  # raw text has no end token between turns
@@ -95,15 +97,23 @@ class Encoder:
     def save(self, folder: Path) -> None:
         (self.images.processor if self.images else self.tokenizer).save_pretrained(folder)
 
-    def opening(self, prompt_ids: Sequence[int]) -> str:
-        """The tag that the chat template opened on the model's behalf, such as <think>. It belongs to the reply."""
-        ending = re.search(r"<\w+>\s*\Z", self.decode_prompt(prompt_ids[-12:]))
-        return ending[0] if ending and re.search("think|reason|thought", ending[0]) else ""
+    def opening(self, prompt: Prompt, prompt_ids: Sequence[int]) -> str:
+        """What the template or a prefill opened on the model's behalf, such as <think>. It belongs to the reply."""
+        prefill = split_prefill(prompt)[1]
+        if prefill:
+            before = self.opening("", self._ids(self._render(split_prefill(prompt)[0])))
+            return left_open(prefill if prefill.lstrip().startswith(before.strip()) else before + prefill)
+        ending = self.decode_prompt(prompt_ids[-OPENING_TOKENS:])
+        tag = re.search(r"<\w*(think|reason|thought)\w*>\s*\Z", ending)
+        return tag[0] if tag else opened_thinking(ending)
 
-    def encode_reply(self, text: str, prompt_ids: Sequence[int] = ()) -> list[int]:
-        """Text as the model would write it: less any tag that the prompt opened, and with its turn's end token."""
-        opened = self.opening(prompt_ids).strip()
-        return [*self._ids(text.removeprefix(opened).lstrip() if opened else text), self._end_of_turn]
+    def encode_reply(self, text: str, opening: str = "") -> list[int]:
+        """Text as the model would write it: less the `opening` that the prompt has, and with its turn's end token."""
+        if opening and text.startswith(opening):
+            text = text.removeprefix(opening)
+        elif opening:
+            text = text.removeprefix(opening.strip()).lstrip()
+        return [*self._ids(text), self._end_of_turn]
 
     def decode_reply(self, ids: Sequence[int], opening: str = "") -> Reply:
         finished = ids[-1] in self.stop_ids

@@ -33,7 +33,9 @@ def _should_pack(linears: Sequence[Any]) -> bool:
     weight = linears[0].weight
     if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
         return False
-    suits = {torch.float32: torch.cpu._is_avx2_supported(), torch.bfloat16: torch.cpu._is_avx512_bf16_supported()}
+    # ONEDNN_MAX_CPU_ISA can deny oneDNN what the CPU has.
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    suits = {torch.float32: torch.cpu._is_avx2_supported(), torch.bfloat16: has_bf16}
     products = [product for by_count in list(_prepared.values()) for product in list(by_count.values())]
     packed = sum(each.nbytes for each in products if isinstance(each, _Packed))
     needed = sum(each.weight.nbytes for each in linears)

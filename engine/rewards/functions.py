@@ -81,7 +81,7 @@ class RewardFile:
 
 def _arguments(samples: Sequence[Sample], progress: dict[str, int]) -> dict[str, Any]:
     names = dict.fromkeys(name for sample in samples for name in sample.columns)
-    columns = {name: [sample.columns.get(name) for sample in samples] for name in names}
+    columns = {name: [_as_stored(sample.columns.get(name)) for sample in samples] for name in names}
     prompts, completions = zip(*map(_exchange, samples), strict=True)
     return {
         "answer": [sample.answer for sample in samples],
@@ -94,6 +94,13 @@ def _arguments(samples: Sequence[Sample], progress: dict[str, int]) -> dict[str,
         "log_metric": lambda name, value: print(f"{name}: {value}"),
         "log_extra": lambda column, values: print(f"{column}: {values}"),
     }
+
+
+def _as_stored(cell: Any) -> Any:
+    """TRL gives a class label as its number."""
+    if isinstance(cell, list) and cell and hasattr(cell[0], "number"):
+        return [_as_stored(each) for each in cell]
+    return getattr(cell, "number", cell) if isinstance(cell, str) else cell
 
 
 def _exchange(sample: Sample) -> tuple[Any, Any]:

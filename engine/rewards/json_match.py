@@ -53,6 +53,22 @@ class JsonMatch(BuiltIn):
         return tally.agreed / tally.fields
 
 
+def write_json_answer(answer: Answer, tools: Tools) -> str:
+    """A reply that earns full credit."""
+    if answer == [] and tools:
+        return "None of these tools fits."
+    calls = _expected_calls(answer, tools) if tools else []
+    if not any(call.lists_accepted_values for call in calls):
+        return as_text(answer)
+    return as_text([{"name": call.name, "arguments": _first_accepted(call.arguments)} for call in calls])
+
+
+def _first_accepted(value: Any) -> Any:
+    if _lists_accepted_values(value):
+        return {key: _first_accepted(values[0]) for key, values in value.items() if values and "" not in values}
+    return [_first_accepted(each) for each in value] if isinstance(value, list) else value
+
+
 def _expected_value(answer: Answer, tools: Tools) -> Any:
     if not isinstance(answer, str):
         try:
@@ -154,7 +170,8 @@ def _is_accepted(wanted: Any, value: Any) -> bool:
 def _compare(expected: Any, given: Any, typed: bool) -> Tally:
     wanted, found = dict(_leaves(expected, ())), dict(_leaves(given, ()))
     agreed = sum(path in found and _is_same(value, found[path], typed) for path, value in wanted.items())
-    paths = wanted.keys() | found.keys()
+    # An extra field that is null claims nothing, and Parquet cannot tell the answer's from a missing one.
+    paths = wanted.keys() | {path for path, value in found.items() if value is not None}
     if wanted.keys() != found.keys() and given == {}:  # the empty object is no extra field
         paths.discard(())
     return Tally(agreed, len(paths))

@@ -32,6 +32,9 @@ class _Shared(Settings):
     timeout: float = setting(
         60.0, "Time limit (s)", "For one layer to score up to 64 replies; more get more time.", gt=0, le=86_400
     )
+    skip_unusable_answers: bool = setting(
+        False, "Skip unusable answers", "A layer gives no score where it cannot read the answer. Off refuses the run."
+    )
 
 
 _tables: dict[str, Any] = {name: (kind, kind()) for name, kind in BUILT_IN.items()}

@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 
 from engine.config import RunConfig
-from engine.envs.contract import Answer, Scores
+from engine.envs.contract import Answer, Scores, as_text
 from engine.rewards.form import Length
 from engine.rewards.functions import RewardFile
+from engine.rewards.json_match import write_json_answer
 from engine.rewards.registry import BUILT_IN, split_key
 from engine.rewards.sample import BuiltIn, Sample, UnusableAnswer
+from engine.rewards.tool_calls import Tools
 from engine.sandbox import DeadlineError, Sandbox
 
 REPLY_SECONDS = 5.0
@@ -46,6 +48,8 @@ class Scorer:
     def __init__(self, config: RunConfig, env_layers: Sequence[str]) -> None:
         """A name that the environment declares is the environment's layer, and is not scored here."""
         self.timeout = config.layers.timeout
+        # A run of format 1 had no such check, and must still resume.
+        self.skips_unusable = config.layers.skip_unusable_answers or getattr(config.env, "run_format", None) == 1
         self.progress = {"global_step": 0, "max_steps": config.train.max_steps or 1}  # what `trainer_state` says
         files = {name: file for file, name in map(split_key, config.rewards) if name not in env_layers}
         self.built_in = {name: getattr(config.layers, name) for name in files if name in BUILT_IN and not files[name]}
@@ -79,6 +83,12 @@ class Scorer:
                     unusable += [(place, name, why) for place in same]
         return sorted(unusable)
 
+    def write_answer(self, answer: Answer, tools: Tools) -> str:
+        """As a reply that the layers find right."""
+        if "json_match" in self.built_in:
+            return write_json_answer(answer, tools)
+        return as_text(answer[0] if isinstance(answer, list) and answer else answer)
+
     def close(self) -> None:
         for sandbox in self.sandboxes.values():
             sandbox.close()
@@ -107,12 +117,19 @@ class Scorer:
         return [self._check_in_sandbox(name, [question])[0] for question in questions]
 
     def _score_layer(self, name: str, samples: Sequence[Sample]) -> list[float | None]:
+        if self.skips_unusable and name in self.built_in and self.built_in[name].needs_answer:
+            samples = self._without_unusable_answers(name, samples)
         if name in self.built_in and self.built_in[name].reply_can_hang_it:
             return [self._score_one(name, sample) for sample in samples]
         try:
             return self._call(name, samples, self.timeout * math.ceil(len(samples) / REPLIES_A_TIMEOUT))
         except DeadlineError as error:
             raise DeadlineError(f"{error} Look for an endless loop, or raise layers.timeout.") from None
+
+    def _without_unusable_answers(self, name: str, samples: Sequence[Sample]) -> list[Sample]:
+        questions = {repr(each.answer): (each.answer, each.choices) for each in samples if each.answer is not None}
+        reasons = dict(zip(questions, self._check(name, list(questions.values())), strict=True))
+        return [each._replace(answer=None) if reasons.get(repr(each.answer)) else each for each in samples]
 
     def _score_one(self, name: str, sample: Sample) -> float | None:
         try:

@@ -63,7 +63,8 @@ def model_actor(policy: Policy, decoding: Decoding, sampler: Sampler | None = No
             seeds = [requests[row].seed for row in rows]
             drawn = draw([prompts[row] for row in rows], seeds, own, cache)
             for row, (ids, logprobs) in zip(rows, drawn, strict=True):
-                reply = encoder.decode_reply(ids, encoder.opening(prompts[row])).after(requests[row].prompt)
+                prompt = requests[row].prompt
+                reply = encoder.decode_reply(ids, encoder.opening(prompt, prompts[row])).after(prompt)
                 if ends_at_stop_string(policy, ids, own):
                     reply = replace(reply, finished=True)
                 responses[row] = Response(reply, prompts[row], ids, own.temperature, logprobs=logprobs)

@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from engine.envs.contract import Environment
+from engine.evaluation.missing import ScoresSeen
 from engine.rewards.registry import BUILT_IN
 from engine.rollouts.advantages import advantage_shares, advantages, layer_scores, layer_spreads
 from engine.rollouts.collector import Group, Turn
@@ -15,7 +16,7 @@ from engine.rollouts.records import reply_hash
 
 def policy_metrics(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
     """Of a step's first draw, as replacing groups would bias them."""
-    totals = np.array([[rollout.total(weights) for rollout in group.rollouts] for group in groups])
+    totals = np.array(_totals(groups, weights))
     turns = [turn for group in groups for rollout in group.rollouts for turn in rollout.turns]
     responses = [turn.response for turn in turns]
     ((commonest, repeats),) = Counter(each.reply.text for each in responses).most_common(1)
@@ -54,9 +55,12 @@ def own_curves(env: Environment, groups: Sequence[Group], weights: Mapping[str, 
     """The environment's, and each task's in a mix."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     curves = dict(env.curves([turn.outcome for rollout in rollouts for turn in rollout.turns]))
+    totals = [total for group in _totals(groups, weights) for total in group]
     for task in dict.fromkeys(rollout.task for rollout in rollouts if rollout.task):
         own = [rollout for rollout in rollouts if rollout.task == task]
-        curves[f"Reward by task/{task}"] = fmean(rollout.total(weights) for rollout in own)
+        curves[f"Reward by task/{task}"] = fmean(
+            total for total, each in zip(totals, rollouts, strict=True) if each.task == task
+        )
         curves[f"Tokens by task/{task}"] = fmean(
             len(turn.response.completion_ids) for each in own for turn in each.turns
         )
@@ -72,6 +76,11 @@ def update_metrics(groups: Sequence[Group], weights: Mapping[str, float], scale:
 
 def without_signal(groups: Sequence[Group], weights: Mapping[str, float]) -> list[bool]:
     return (advantages(groups, weights, "none") == 0).all(axis=1).tolist()
+
+
+def _totals(groups: Sequence[Group], weights: Mapping[str, float]) -> list[list[float]]:
+    """With missing scores counted as in evaluation, so that the curve does not rise as replies go unscored."""
+    return ScoresSeen().totals([[rollout.layers for rollout in group.rollouts] for group in groups], weights)
 
 
 def _is_parsed(turn: Turn) -> bool:

@@ -18,6 +18,7 @@ from engine.evaluation.held_out import evaluation_size
 from engine.models.adapters import with_adapter, with_new_adapter
 from engine.models.all_weights import load_like, save_weights, with_all_weights
 from engine.models.decoding import Decoding
+from engine.models.download import local_folder
 from engine.models.loading import load_for_run
 from engine.models.policy import Policy
 from engine.rollouts.model_actor import model_actor
@@ -187,14 +188,15 @@ def _grpo_loop(
 def _first_policy(run: Run, base: Policy, team: Team) -> Policy:
     """Before any warm start."""
     config = run.config
-    if config.adapter:
-        policy = with_adapter(base, config.adapter, trainable=True, check_base=config.check_adapter_base)
+    adapter = config.adapter and local_folder(config.adapter, config.adapter_revision)
+    if adapter:
+        policy = with_adapter(base, adapter, trainable=True, check_base=config.check_adapter_base)
     else:
         policy = with_new_adapter(base, config.lora, config.seed)
     if not config.lora.all_weights:
         return policy
     is_the_base = not (config.adapter or config.warm_start.steps)
-    return base if is_the_base else with_all_weights(base, config.model, config.adapter, team.shards)
+    return base if is_the_base else with_all_weights(base, config.model, adapter, team.shards)
 
 
 def _grpo_policy(run: Run, base: Policy, team: Team) -> Policy:

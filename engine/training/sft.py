@@ -63,7 +63,7 @@ class Sft:
                     raise InputError(NO_DEMONSTRATIONS)
                 seen = episode.observe()
                 prompt = encoder.encode_prompt(seen, earlier)
-                yield Row(prompt, encoder.encode_reply(reply, prompt))
+                yield Row(prompt, encoder.encode_reply(reply, encoder.opening(seen, prompt)))
                 earlier.append(Reply(reply).after(seen))
                 if len(earlier) - len(problem.history) == self.span.horizon:
                     return

@@ -4,14 +4,14 @@ The measure is the run's own, whatever the stage. A curriculum's threshold gets 
 """
 
 import time
-from statistics import fmean
 from typing import Any
 
 from engine.config_sections import Eval
-from engine.evaluation.held_out import HeldOut
+from engine.evaluation.held_out import HeldOut, usable_size
+from engine.evaluation.missing import ScoresSeen
 from engine.evaluation.statistics import difference
-from engine.rollouts.collector import collect
 from engine.runs.files import append_record, read_records, rewind_log
+from engine.runs.lineage import inherited_rows
 from engine.runs.run import Run
 from engine.task import Task
 from engine.training.grpo import Grpo
@@ -19,9 +19,9 @@ from engine.training.grpo import Grpo
 
 def validation_size(task: Task, most: int) -> int:
     """0 if the run does not validate."""
-    config, available = task.config, task.env.held_out_size("validation")
-    size = min(most, config.eval.episodes, config.eval.validation_episodes, most if available is None else available)
-    return size if config.train.eval_steps and size > 1 else 0
+    config = task.config
+    most = min(most, config.eval.episodes, config.eval.validation_episodes)
+    return usable_size(task, "validation", most) if config.train.eval_steps else 0
 
 
 class Validator:
@@ -33,7 +33,10 @@ class Validator:
         self.last_step = records[-1]["step"] if records else None
         self.start_totals: list[float] | None = records[0]["totals"] if records else None
         size = len(self.start_totals) if self.start_totals else size  # a resume keeps the same problems
-        self.held_out = HeldOut(task, Eval(episodes=size, split="validation", seed=task.config.eval.seed))
+        self.trained_on = inherited_rows(run) if run.check_format() > 1 else set()
+        settings = Eval(episodes=size, split="validation", seed=task.config.eval.seed)
+        self.held_out = HeldOut(task, settings, self.trained_on)
+        self.held_out.seen = ScoresSeen.model_validate(records[-1].get("scores_seen", [{}])[0] if records else {})
 
     def is_due(self, step: int, steps: int) -> bool:
         is_an_end = step >= steps or self.curriculum.ends_a_stage(step)
@@ -46,6 +49,7 @@ class Validator:
         layers = {f"rewards/{name}/mean": mean for name, mean in trial.score.layers.items() if mean is not None}
         means = {"reward": trial.score.mean, **layers}
         record: dict[str, Any] = {"step": step, **means}
+        record["scores_seen"] = [self.held_out.seen.model_dump(mode="json")]  # in a list, which charts pass over
         if self.start_totals is None:
             record["totals"] = self.start_totals = trial.totals
         else:
@@ -60,8 +64,8 @@ class Validator:
 
     def _lesson_reward(self) -> float:
         task, weights, span, temperature = self.curriculum.lesson()
-        problems = [span.start_of(state) for state in HeldOut(task, self.held_out.settings).states]
-        seed, actor = task.config.eval.seed, self.actor_at(temperature)
-        return fmean(
-            each.rollouts[0].total(weights) for each in collect(task, problems, actor, seed=seed, **span._asdict())
-        )
+        lesson = HeldOut(task, self.held_out.settings, self.trained_on)
+        lesson.seen = self.held_out.seen.model_copy(deep=True)
+        if task is not self.task:  # other problems, under the same layers
+            lesson.seen.problems = {}
+        return lesson.lesson_reward(self.actor_at(temperature), weights, span)

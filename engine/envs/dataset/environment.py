@@ -1,7 +1,7 @@
 """A table of prompts as an environment of one step."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from html import escape
@@ -10,6 +10,7 @@ from random import Random
 from typing import Any
 
 from engine.envs.contract import (
+    Answer,
     Environment,
     Episode,
     Fits,
@@ -21,6 +22,7 @@ from engine.envs.contract import (
     Reply,
     ScriptedPolicy,
     Split,
+    ToolChat,
     as_text,
 )
 from engine.envs.dataset.columns import PROMPT_NAMES, Columns, column_names
@@ -32,6 +34,7 @@ from engine.envs.dataset.splitting import twin_key
 from engine.envs.dataset.tables import newest_revision
 from engine.errors import InputError, blaming
 from engine.rewards.extraction import final_answer
+from engine.rewards.tool_calls import Tools
 
 ROWS_SHOWN = 5
 COMMON_ANSWERS = 5
@@ -70,6 +73,8 @@ class Dataset(Environment):
         super().__init__(options)
         self.examples: list[Example] = []
         self.splits: dict[Split, list[int]] = {}
+        # An answer as a right reply. Only the layers know whether a list is one answer or several, so a task sets this.
+        self.write_answer: Callable[[Answer, Tools], str] = lambda answer, tools: as_text(answer)
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -194,7 +199,8 @@ class Dataset(Environment):
         return list(dict.fromkeys([*common, *(shown[reply] for reply in common if reply in shown)]))
 
     def _right_reply(self, example: Example) -> str:
-        return as_text(example.answer)
+        tools = example.prompt.tools if isinstance(example.prompt, ToolChat) else self.options.tools or ()
+        return "" if example.answer is None else self.write_answer(example.answer, tools)
 
     def demonstrated(self) -> Sequence[int]:
         return [index for index, row in enumerate(self.splits["train"]) if self.examples[row].demonstration]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.envs.contract import Answer, Message, Prompt, ToolChat, as_text, images_of, prompt_text
+from engine.envs.contract import Answer, Message, Prompt, ToolChat, as_text, images_of, left_open, prompt_text
 from engine.envs.dataset.choices import LETTERS, Options, right_option
 from engine.envs.dataset.columns import PLACEHOLDER, Columns
 from engine.envs.dataset.conversations import read_history, read_messages, read_tools
@@ -83,6 +83,9 @@ class ExampleReader:
                 if answer is None and self.options.answer_column != NONE:
                     answer = _read_answer([closing])
 
+        if prefill and demonstration and demonstration.startswith(prefill):
+            demonstration = left_open(prefill) + demonstration.removeprefix(prefill)
+
         is_empty = not any(message["content"] for message in messages if message["role"] != "system")
         messages = self._with_other_columns(messages, row, options)
         messages, row = self._with_images(messages, row)
@@ -93,7 +96,7 @@ class ExampleReader:
         return Example(
             prompt=self._prompt(messages, row, prefill, was_text),
             answer=answer,
-            demonstration=demonstration and demonstration.removeprefix(prefill or ""),
+            demonstration=demonstration,
             row=row,
             prompt_was_text=was_text,
             task=as_text(row.get(columns.task or "")) or None,
