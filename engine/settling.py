@@ -27,6 +27,8 @@ def settle(config: RunConfig) -> RunConfig:
         config = config.model_copy(update={"env": config.env.model_copy(update={"run_format": None})})
     check_sources(config)
     check_backends(config)
+    if reason := config.train.why_clip_is_wrong():
+        raise ConfigError({"train.epsilon_high": reason})
     for tracker in config.train.report_to:
         if find_spec(tracker) is None:
             raise ConfigError({"train.report_to": f"{tracker} is not installed. Run: pip install {tracker}"})

@@ -20,7 +20,7 @@ from engine.evaluation.stored import stored_evaluation
 from engine.runs.curves import charts_of
 from engine.runs.files import read_records
 from engine.runs.rollout_log import step_rollouts
-from engine.training import budget, reporter, stage
+from engine.training import budget, loop, reporter
 from tests.test_training import resume_here
 from tests.tiny import Spaces, SpacesEpisode, stopping_at, tiny_config, train_here
 
@@ -61,7 +61,7 @@ def clock(monkeypatch, spaces_env):
         return slow
 
     fake = Clock()
-    for module in (budget, reporter, stage):
+    for module in (budget, loop, reporter):
         monkeypatch.setattr(module, "time", fake)
     monkeypatch.setattr(SpacesEpisode, "step", slowly(SpacesEpisode.step))
     monkeypatch.setattr(Spaces, "demonstration", slowly(lambda *_: "work"))

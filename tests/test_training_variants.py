@@ -160,6 +160,8 @@ def test_cispo_leaves_fresh_samples_whole_and_a_stored_cap_below_one_is_pointed_
     assert cispo.metrics()[0]["grad_norm"] == pytest.approx(whole, rel=1e-5)
     assert cispo.metrics()[0]["cispo_clip_ratio"] == 0 and not cispo.status().notes
 
+    with pytest.raises(ConfigError, match="epsilon_high: cispo caps the ratio"):
+        store.create(tiny_config(model, train__loss_type="cispo", train__epsilon_high=0.28, **settings))
     file = store.create(cispo.config).folder / "config.toml"
     file.write_text(file.read_text().replace("[train]", "[train]\nepsilon_high = 0.25"))
     capped = store.get(file.parent.name)

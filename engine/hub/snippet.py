@@ -82,12 +82,15 @@ def sampling_code(encoder: Encoder, config: RunConfig) -> str:
     settings = {
         "max_new_tokens": sampling.max_completion_length,
         "do_sample": True,
-        **sampling.model_dump(include={"temperature", "top_p", "top_k"}),
-        "repetition_penalty": 1.0,
+        **sampling.model_dump(include={"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}),
         "eos_token_id": sorted(encoder.stop_ids),
         "pad_token_id": encoder.tokenizer.pad_token_id,
     }
-    generation = _call("output = model.generate", settings, "**inputs.to(model.device)")
+    inputs = ["**inputs.to(model.device)"]
+    if sampling.stop_strings:
+        settings["stop_strings"] = sampling.stop_strings
+        inputs.append("tokenizer=processor.tokenizer" if encoder.images else "tokenizer=tokenizer")
+    generation = _call("output = model.generate", settings, *inputs)
     reply = "output[0, inputs['input_ids'].shape[1] :]"
     return f"{generation}\nprint({reader_name(encoder)}.decode({reply}, skip_special_tokens=True))"
 

@@ -21,6 +21,7 @@ from ui.markup import note
 UP_FRONT = ("eval.episodes", "eval.samples", "eval.greedy", "eval.split")
 FOLDED = (
     *("sampling.temperature", "sampling.top_p", "sampling.top_k", "sampling.max_completion_length"),
+    *("sampling.min_p", "sampling.repetition_penalty"),
     *("eval.mode", "eval.seed", "eval.success_layer"),
 )
 
