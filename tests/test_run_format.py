@@ -1,26 +1,45 @@
-"""`run-format-1.zip` is a real run, frozen. Never make it again: a new format adds a file, and this one must open."""
+"""Each `run-format-*.zip` holds real runs, frozen. Never make one again: a new format adds a file, and all must open."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from engine.evaluation.comparison import Comparison
-from engine.evaluation.stored import read_rows, reusable_evaluation
+from engine.evaluation.stored import read_rows, reusable_evaluation, stored_evaluation
 from engine.runs.choices import checkpoint_names
 from engine.runs.curves import charts_of
+from engine.runs.files import read_records
 from engine.runs.run import FORMAT_VERSION
 from tests.stand_in_hub import Repo
 from tests.test_training import resume_here
+from tests.tiny import task_of
 
 
 @pytest.fixture
-def frozen(store, hub, model):
+def thaw(store, hub, model):
     hub.repos["org/tiny"] = Repo(False, {file.name: file.read_bytes() for file in Path(model).iterdir()})
-    shutil.unpack_archive(Path(__file__).with_name("run-format-1.zip"), store.folder)
-    (run,) = store.runs()
-    return run
+
+    def unpack(name, env="dataset"):
+        shutil.unpack_archive(Path(__file__).with_name(f"{name}.zip"), store.folder)
+        (settings,) = store.folder.glob(f"*-{env}-*/config.toml")
+        # The stand-in's commit is a hash of the model's files, which hold the libraries' versions.
+        pin = f'model_revision = "{hub.repos["org/tiny"].sha}"'
+        settings.write_text(re.sub("model_revision = .*", pin, settings.read_text()))
+        return store.get(settings.parent.name)
+
+    return unpack
+
+
+@pytest.fixture
+def frozen(thaw):
+    return thaw("run-format-1")
+
+
+def groups_of(run):
+    return [group for step, _ in read_records(run.rollouts_log) for group in step["groups"]]
 
 
 def test_the_format_that_is_written_has_a_frozen_run():
@@ -58,6 +77,34 @@ def test_a_frozen_run_trains_on_from_its_checkpoint(frozen, store):
     resume_here(store.get(frozen.id))
     assert frozen.metrics()[:-1] == before and frozen.saved_step() == 5
     assert frozen.metrics()[-1]["kl"] > 0  # it went on from the trained weights, and not from the start
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "trained_on", "tested_on"),
+    [
+        # Format 1 left an Alpaca row's input out, and a run that began so goes on so.
+        ("run-format-1-stopped", r"Read note (\d+)\.", [8, 19, 1, 11, 6, 9, 13, 14], [3, 10, 15, 18]),
+        ("run-format-2", r"Which is (\d+)\?\n\nA\. \d+\nB\. \d+", [22, 33, 12, 26, 20, 25, 19, 21], [32, 28, 17, 23]),
+    ],
+)
+def test_a_stopped_run_resumes_on_the_rows_that_its_own_release_gave_it(name, prompt, trained_on, tested_on, thaw):
+    run = thaw(name)
+    resume_here(run)
+    assert [int(re.fullmatch(prompt, group["prompt"])[1]) for group in groups_of(run)] == trained_on
+    cases = read_rows(run, stored_evaluation(run)).cases
+    assert [int(re.fullmatch(prompt, case.prompt)[1]) for case in cases] == tested_on
+
+
+def test_a_stopped_run_of_a_python_environment_resumes(thaw):
+    run = thaw("run-format-1-stopped", "python")
+    resume_here(run)
+    assert [group["seed"] for group in groups_of(run)] == [7704, 7716, 1881, 9427, 5599, 8873, 6143, 9376]
+    assert run.status().state == "finished" and stored_evaluation(run).step == 4
+
+
+def test_a_copy_of_an_old_runs_settings_reads_its_rows_anew(thaw, store):
+    copy = store.create(thaw("run-format-1-stopped").config)
+    assert task_of(copy.config).env.examples[1].question == "Read note 1.\n\nIt says 1."
 
 
 @pytest.mark.parametrize(("content", "message"), [('{"format_version": 99}', "newer GRPO Lab"), ("", "damaged")])
