@@ -1,4 +1,4 @@
-"""Each `run-format-*.zip` holds real runs, frozen. Never make one again: a new format adds a file, and all must open."""
+"""Each `run-format-*.zip` holds real runs. Never make one again: a new format adds a file, and all must open."""
 
 import json
 import re
