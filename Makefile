@@ -10,13 +10,14 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-gpu: .venv/installed-dev
-	TEST_DEVICE=cuda $(BIN)/python -m pytest tests/test_fast_path.py tests/test_trainer_against_trl.py tests/test_training.py tests/test_episodes.py \
-		tests/test_vision.py tests/test_training_variants.py tests/test_quantization.py tests/test_backends.py
+	TEST_DEVICE=cuda $(BIN)/python -m pytest tests/unit/test_fast_path.py tests/integration/test_trainer_against_trl.py tests/integration/test_training.py tests/integration/test_episodes.py \
+		tests/integration/test_vision.py tests/integration/test_training_variants.py tests/integration/test_quantization.py tests/integration/test_backends.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark: .venv/installed
 	for shape in long-prompts long-completions episodes image; do $(BIN)/python -m benchmarks.step_time --shape $$shape || exit; done

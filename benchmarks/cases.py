@@ -20,11 +20,11 @@ import psutil
 import xlsxwriter
 
 from benchmarks.workload import WORDS
-from engine.config_files import to_toml
-from engine.runs.files import append_record, read_records
-from engine.runs.run import Run
-from engine.runs.store import RunStore
-from engine.seeds import seeded
+from grpo_lab.config.loading import to_toml
+from grpo_lab.core.files import append_record, read_records
+from grpo_lab.core.seeds import seeded
+from grpo_lab.runs.run import Run
+from grpo_lab.runs.store import RunStore
 
 # By name, or mypy would follow into the tests, which have no annotations. The first points children at its Hub.
 _, hub, tiny, browsing = (import_module(f"tests.{name}") for name in ("conftest", "stand_in_hub", "tiny", "browser"))

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from benchmarks.cases import WRITERS, Case, Cost, Costs, Size, cost_of, hub, make_case, train_a_pattern
 from benchmarks.tab_time import tab_costs
-from engine.config_files import load_config
-from engine.preview import preview
-from engine.runs.run import Run
-from engine.task import Task
+from grpo_lab.config.loading import load_config
+from grpo_lab.diagnosis.preview import preview
+from grpo_lab.rollouts.task import Task
+from grpo_lab.runs.run import Run
 
 SIZES = (Size(runs=2, steps=100, rows=1_000), Size(runs=500, steps=100_000, rows=100_000))
 
@@ -52,7 +52,7 @@ def command_costs(case: Case) -> Costs:
 
 
 def _grpo_lab(*arguments: object) -> None:
-    command = [sys.executable, "-m", "ui.cli", *map(str, arguments)]
+    command = [sys.executable, "-m", "grpo_lab_ui.cli.main", *map(str, arguments)]
     ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     if ended.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{ended.stderr}")

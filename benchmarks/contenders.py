@@ -14,11 +14,11 @@ import psutil
 
 from benchmarks import workload
 from benchmarks.workload import Shape
-from engine.config import RunConfig, parse_config
-from engine.config_files import to_toml
-from engine.processes import start_module
-from engine.runs.files import read_records
-from engine.runs.store import RunStore
+from grpo_lab.config.loading import to_toml
+from grpo_lab.config.run_config import RunConfig, parse_config
+from grpo_lab.core.files import read_records
+from grpo_lab.process.children import start_module
+from grpo_lab.runs.store import RunStore
 
 TICK = 0.02
 TICKS_A_MEMORY_READING = 25
@@ -86,7 +86,7 @@ class GrpoLab(Contender):
         self.store = RunStore(folder)
         (folder / "run.toml").write_text(to_toml(config_for(model, shape, steps, **settings)))
         os.environ["GRPO_LAB_HOME"] = str(folder)
-        super().__init__(folder, steps, "ui.cli", "train", str(folder / "run.toml"))
+        super().__init__(folder, steps, "grpo_lab_ui.cli.main", "train", str(folder / "run.toml"))
 
     def log(self) -> Path:
         return next(self.folder.glob("runs/*/metrics.jsonl"), super().log())

@@ -16,7 +16,7 @@ from benchmarks import workload
 from benchmarks.contenders import config_for
 from benchmarks.step_time import prepare, workload_parser
 from benchmarks.workload import Shape
-from engine.processes import CHILD_ENVIRONMENT, start_module
+from grpo_lab.process.children import CHILD_ENVIRONMENT, start_module
 
 WARM_UP_PROBLEMS = 2
 Pass = Callable[[int], object]
@@ -32,12 +32,12 @@ def seconds(name: str, run: Pass, problems: int) -> float:
 
 
 def time_ours(model: Path, shape: Shape, problems: int) -> float:
-    from engine.evaluation.held_out import HeldOut
-    from engine.models.adapters import with_new_adapter
-    from engine.models.decoding import Decoding
-    from engine.models.loading import load_base
-    from engine.rollouts.model_actor import model_actor
-    from engine.task import Task
+    from grpo_lab.config.sections import Decoding
+    from grpo_lab.evaluation.held_out import HeldOut
+    from grpo_lab.models.adapters import with_new_adapter
+    from grpo_lab.models.loading import load_base
+    from grpo_lab.rollouts.model_actor import model_actor
+    from grpo_lab.rollouts.task import Task
 
     config = config_for(model, shape, steps=1)
     actor = model_actor(with_new_adapter(load_base(str(model)), config.lora, 0), Decoding.of(config.sampling))
@@ -53,7 +53,7 @@ def time_ours(model: Path, shape: Shape, problems: int) -> float:
 def time_generate(folder: Path, shape: Shape, problems: int, batch_sizes: list[int]) -> float:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from engine.models.devices import choose_device, choose_dtype
+    from grpo_lab.models.devices import choose_device, choose_dtype
 
     device, tokenizer = choose_device("auto"), AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=choose_dtype("auto", device), device_map=device)

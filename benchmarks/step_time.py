@@ -14,8 +14,8 @@ from typing import Any
 
 from benchmarks.contenders import Contender, GrpoLab, Measurement, Trl
 from benchmarks.workload import SHAPES, TEXT_MODEL, VISION_MODEL, Shape
-from engine.hardware import describe_hardware, find_gpu
-from engine.processes import start_module
+from grpo_lab.core.hardware import describe_hardware, find_gpu
+from grpo_lab.process.children import start_module
 
 
 def workload_parser(description: str | None) -> argparse.ArgumentParser:

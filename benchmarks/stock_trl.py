@@ -15,8 +15,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import workload
 from benchmarks.workload import Shape
-from engine.models.devices import choose_device, choose_dtype
-from engine.runs.files import append_record
+from grpo_lab.core.files import append_record
+from grpo_lab.models.devices import choose_device, choose_dtype
 
 
 class Follower(TrainerCallback):
@@ -31,11 +31,11 @@ class Follower(TrainerCallback):
         self.longest_prompt = width = arguments["input_ids"].shape[1]
         ends = width + torch.tensor(self.lengths[0], device=self.stop_ids.device)
 
-        def end_on_cue(ids: Tensor, scores: Tensor) -> Tensor:
+        def end_when_told(ids: Tensor, scores: Tensor) -> Tensor:
             scores[:, self.stop_ids] = torch.where(ends == ids.shape[1] + 1, 1e4, -torch.inf)[:, None]
             return scores
 
-        return self.stock_generate(**arguments, logits_processor=[end_on_cue] if self.shape.stop_chance else None)
+        return self.stock_generate(**arguments, logits_processor=[end_when_told] if self.shape.stop_chance else None)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.log.touch()

@@ -10,10 +10,10 @@ from transformers import AutoProcessor
 
 from benchmarks import workload
 from benchmarks.workload import Shape
-from engine.models.decoding import Decoding
-from engine.models.loading import load_base
-from engine.models.policy import Policy
-from engine.models.sampler import sample
+from grpo_lab.config.sections import Decoding
+from grpo_lab.models.loading import load_base
+from grpo_lab.models.policy import Policy
+from grpo_lab.models.sampler import sample
 
 PROBES, PROBE_TOKENS = 16, 64
 
@@ -21,12 +21,12 @@ PROBES, PROBE_TOKENS = 16, 64
 def save_model_for(shape: Shape, name: str, folder: Path) -> None:
     base = load_base(name)
     model, tokenizer = base.transformer, base.encoder.tokenizer
-    odds = _usual_odds(base, shape) if shape.stop_chance else None
+    probabilities = _usual_probabilities(base, shape) if shape.stop_chance else None
     with torch.no_grad():
         logits = model(**tokenizer(workload.WORDS, return_tensors="pt").to(base.device)).logits[0, :, : len(tokenizer)]
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(int(logits.log_softmax(dim=1).amax(dim=0).argmin()))
     model.config.get_text_config().eos_token_id = tokenizer.eos_token_id
-    others = [] if odds is None else _tokens_that_add_up_to(shape.stop_chance, odds)
+    others = [] if probabilities is None else _tokens_that_add_up_to(shape.stop_chance, probabilities)
     model.generation_config.eos_token_id = [tokenizer.eos_token_id, *others]
     model.save_pretrained(folder)
     if shape.has_image:
@@ -35,20 +35,20 @@ def save_model_for(shape: Shape, name: str, folder: Path) -> None:
 
 
 @torch.no_grad()
-def _usual_odds(base: Policy, shape: Shape) -> Tensor:
+def _usual_probabilities(base: Policy, shape: Shape) -> Tensor:
     """Of each token, over the model's own samples."""
     prompts = [base.encoder.encode_prompt(workload.prompt(shape, -1 - index)) for index in range(PROBES)]
-    odds = [
+    probabilities = [
         base.model(torch.tensor([prompt + ids], device=base.device)).logits[0, len(prompt) - 1 : -1].float().softmax(1)
         for prompt, ids in zip(prompts, sample(base, prompts, range(PROBES), Decoding(PROBE_TOKENS)), strict=True)
     ]
-    return torch.cat(odds).mean(dim=0).cpu()
+    return torch.cat(probabilities).mean(dim=0).cpu()
 
 
-def _tokens_that_add_up_to(chance: float, odds: Tensor) -> list[int]:
-    shuffled = torch.randperm(len(odds), generator=torch.Generator().manual_seed(0))
-    rare = shuffled[odds[shuffled] < chance / 20]
-    return rare[odds[rare].cumsum(dim=0) < chance].tolist()
+def _tokens_that_add_up_to(chance: float, probabilities: Tensor) -> list[int]:
+    shuffled = torch.randperm(len(probabilities), generator=torch.Generator().manual_seed(0))
+    rare = shuffled[probabilities[shuffled] < chance / 20]
+    return rare[probabilities[rare].cumsum(dim=0) < chance].tolist()
 
 
 if __name__ == "__main__":

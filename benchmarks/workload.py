@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import PIL.Image
 
-from engine.seeds import seeded
+from grpo_lab.core.seeds import seeded
 
 # Each is one token after a space in common vocabularies, so a prompt's words count its tokens.
 WORDS = (

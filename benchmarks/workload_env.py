@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from benchmarks import workload
-from engine.envs.contract import Environment, Episode, Layer, Outcome, Prompt, Reply
-from engine.images import Image
+from grpo_lab import Environment, Episode, Image, Layer, Outcome, Prompt, Reply
 
 
 class Turns(Episode):

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from tests.stand_in_hub import StandInHub
+from tests.support.stand_in_hub import StandInHub
 
 # huggingface_hub reads these on import. With them, no test or child process can reach the real Hub.
 HUB = StandInHub()
@@ -22,14 +22,14 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",  # tiny models gain nothing from threads, and several processes run at once
 }
 
-from engine.envs.registry import ENVIRONMENTS  # noqa: E402
-from engine.errors import InputError  # noqa: E402
-from engine.importing import importing  # noqa: E402
-from engine.runs.store import RunStore  # noqa: E402
-from ui.cli import main  # noqa: E402
+from grpo_lab.core.errors import InputError  # noqa: E402
+from grpo_lab.core.importing import importing  # noqa: E402
+from grpo_lab.envs.registry import ENVIRONMENTS  # noqa: E402
+from grpo_lab.runs.store import RunStore  # noqa: E402
+from grpo_lab_ui.cli.main import main  # noqa: E402
 
 with importing("torch"):
-    from tests import tiny
+    from tests.support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -68,7 +68,7 @@ def cli(capsys, store):
 
 @pytest.fixture(scope="module")
 def browser():
-    from tests.browser import chromium  # the other tests need no Playwright
+    from tests.support.browser import chromium  # the other tests need no Playwright
 
     with chromium() as browser:
         yield browser
@@ -76,7 +76,7 @@ def browser():
 
 @pytest.fixture(scope="session")
 def stockfish():
-    from engine.envs.rookworld.stockfish import find_stockfish
+    from grpo_lab.envs.rookworld.stockfish import find_stockfish
 
     try:
         return find_stockfish()

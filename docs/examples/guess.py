@@ -3,7 +3,7 @@
 import re
 from random import Random
 
-from engine.envs.contract import Environment, Episode, Layer, Outcome
+from grpo_lab import Environment, Episode, Layer, Outcome
 
 RULES = "I am thinking of a number from 1 to 8. Guess it. Reply with the number alone."
 

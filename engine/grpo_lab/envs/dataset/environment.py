@@ -1,0 +1,205 @@
+"""A table of prompts as an environment of one step."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from html import escape
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from grpo_lab.core.errors import InputError, blaming
+from grpo_lab.core.messages import Answer, Prompt, Reply, ToolChat, as_text
+from grpo_lab.envs.contract import (
+    Environment,
+    Episode,
+    Fits,
+    KnownAnswer,
+    Layer,
+    Outcome,
+    Problem,
+    ScriptedPolicy,
+    Split,
+)
+from grpo_lab.envs.dataset.columns import PROMPT_NAMES, Columns, column_names
+from grpo_lab.envs.dataset.examples import Example, ExampleReader, with_nested_columns
+from grpo_lab.envs.dataset.loading import PREVIEW_ROWS, Source, load, read_rows, read_sources, side_files
+from grpo_lab.envs.dataset.options import NONE, DatasetOptions
+from grpo_lab.envs.dataset.pictures import IMAGE_NAMES
+from grpo_lab.envs.dataset.splitting import twin_key
+from grpo_lab.envs.dataset.tables import newest_revision
+from grpo_lab.rewards.extraction import final_answer
+from grpo_lab.rewards.tool_calls import Tools
+
+ROWS_SHOWN = 5
+COMMON_ANSWERS = 5
+
+
+def _shown(column: str, cell: Any) -> str:
+    return "(image)" if column.casefold() in IMAGE_NAMES and cell and not isinstance(cell, str) else as_text(cell)
+
+
+class Question(Episode):
+    done = False
+
+    def __init__(self, example: Example) -> None:
+        self.example = example
+        self.answer, self.columns, self.prompt_was_text = example.answer, example.row, example.prompt_was_text
+        self.task, self.choices = example.task, example.choices
+
+    def observe(self) -> Prompt:
+        return self.example.prompt or ""
+
+    def step(self, reply: Reply) -> Outcome:
+        self.done = True
+        return Outcome({}, final_answer(reply.text)[-80:])
+
+    def picture(self, reveal: bool) -> str:
+        return f"<p>Answer: {escape(as_text(self.answer))}</p>" if reveal and self.answer is not None else ""
+
+
+class Dataset(Environment):
+    Options = DatasetOptions
+    options: DatasetOptions
+    description = "Your own prompts, from a file or the Hub."
+    reply_hint = "Your answer to the prompt."
+
+    def __init__(self, options: DatasetOptions) -> None:
+        super().__init__(options)
+        self.examples: list[Example] = []
+        self.splits: dict[Split, list[int]] = {}
+        # An answer as a right reply. Only the layers know whether a list is one answer or several, so a task sets this.
+        self.write_answer: Callable[[Answer, Tools], str] = lambda answer, tools: as_text(answer)
+
+    @property
+    def layers(self) -> Mapping[str, Layer]:
+        return {}
+
+    def resolved_options(self) -> DatasetOptions:
+        options = self.options
+        if options.on_hub:
+            with blaming("env.path"):
+                return options.model_copy(update={"revision": options.revision or newest_revision(str(options.path))})
+        # A held-out file is checked too, but the first file's spelling of the columns is the one kept.
+        return options.model_copy(update=self._first_rows[0].chosen)
+
+    @cached_property
+    def _first_rows(self) -> list[Source]:
+        return list(read_sources(self.options, PREVIEW_ROWS))
+
+    def _known_examples(self) -> list[Example]:
+        """Before `prepare`, a file's first rows. A Hub dataset's are known only once it has loaded."""
+        if self.examples or self.options.on_hub:
+            return self.examples
+        return [example for source in self._first_rows for example in source.examples]
+
+    def answers(self) -> Sequence[KnownAnswer]:
+        asked = (each for each in self._known_examples() if each.prompt is not None)
+        return [KnownAnswer(each.place, each.answer, each.choices) for each in asked if each.answer is not None]
+
+    def gaps(self) -> Mapping[str, str]:
+        examples, gaps = self._known_examples(), {}
+        if not examples:
+            return {}
+        # A column that is empty in the first rows may be filled further down.
+        is_sample = not self.examples and len(examples) >= PREVIEW_ROWS
+        answer_column = None if self.options.answer_column == NONE else self.options.answer_column
+        if all(each.answer is None for each in examples) and not (is_sample and answer_column):
+            choose = f"Choose an answer column from: {', '.join(examples[0].row)}"
+            gaps["answers"] = f"The column {answer_column} is empty" if answer_column else choose
+        if not any(each.demonstration for each in examples) and not (is_sample and self.options.demonstration_column):
+            gaps["demonstrations"] = "Choose a demonstration column"
+        return gaps
+
+    @classmethod
+    def side_files(cls, options: DatasetOptions) -> Sequence[Path]:
+        with blaming("env.image_column"):
+            return side_files(options)
+
+    def task_names(self) -> Sequence[str] | None:
+        if self.options.task_column and not self.examples:
+            return None
+        return sorted({example.task for example in self.examples if example.task})
+
+    def table(self) -> list[list[str]]:
+        with blaming("env.path"):
+            rows = read_rows(self.options, self.options.path, self.options.split, ROWS_SHOWN)
+        names = column_names(rows)
+        return [names, *([_shown(name, row.get(name)) for name in names] for row in rows)]
+
+    def prepare(self, fits: Fits, quick: bool) -> list[str]:
+        self.examples, self.splits, notes = load(self.options, fits, PREVIEW_ROWS if quick else None)
+        return notes
+
+    @property
+    def train_size(self) -> int:
+        return len(self.splits["train"])
+
+    def held_out_size(self, split: Split) -> int:
+        return len(self.splits[split])
+
+    def problem(self, split: Split, index: int) -> Problem:
+        return Problem(self.splits[split][index])
+
+    def identities(self, problem: Problem) -> set[str]:
+        """The row too, as other columns make another question of it."""
+        example = self.examples[problem.seed]
+        row = "\t".join(sorted(map(as_text, example.row.values())))
+        return {twin_key(example.question), twin_key(row)}
+
+    def reset(self, seed: int) -> Question:
+        return Question(self.examples[seed])
+
+    def episode_from_row(self, row: Mapping[str, Any]) -> Question:
+        """The line's own columns fix the problem, and it needs only those that its layers read."""
+        unread = ("completion", self.options.image_column, *IMAGE_NAMES)
+        fields = with_nested_columns({name: value for name, value in row.items() if name not in unread})
+        unused = ("demonstration_column", "group_column", "task_column", "context_columns", "system_column")
+        options = self.options.model_copy(update=dict.fromkeys(unused) | {"image_column": NONE})
+        prompt = options.prompt_column or PROMPT_NAMES[-1]  # the last guess, so that any other wins
+        padded = fields if prompt.casefold() in map(str.casefold, fields) else fields | {prompt: ""}
+        columns = Columns(options, [padded])
+        if columns.choices and options.answer_format == "auto":
+            columns.answer_formats = self._answer_formats or columns.answer_formats
+        return Question(ExampleReader(columns, [padded]).read(fields))
+
+    @cached_property
+    def _answer_formats(self) -> list[str]:
+        """One row cannot show whether its answer counts options from 0 or from 1, but the data can."""
+        with suppress(InputError):
+            rows = read_rows(self.options, self.options.path, self.options.split, PREVIEW_ROWS)
+            columns = Columns(self.options, rows)
+            return columns.answer_formats if columns.choices else []
+        return []
+
+    def scripted_policies(self) -> Mapping[str, ScriptedPolicy]:
+        answered = [self.examples[row] for row in self.splits["train"] if self.examples[row].answer is not None]
+        if not answered:
+            return {}
+
+        def random(question: Question, rng: Random) -> str:
+            return self._right_reply(rng.choice(answered))
+
+        def oracle(question: Question, rng: Random) -> str:
+            return question.example.demonstration or self._right_reply(question.example)
+
+        return {"random": random, "oracle": oracle}
+
+    def constant_replies(self, problems: Sequence[Problem]) -> Sequence[str]:
+        """The commonest answers and, as they have the form that layers may ask for, demonstrations."""
+        examples = [self.examples[problem.seed] for problem in problems]
+        replies = [final_answer(self._right_reply(each)) for each in examples]
+        common = [reply for reply, _ in Counter(filter(None, replies)).most_common(COMMON_ANSWERS)]
+        shown = {reply: each.demonstration for reply, each in zip(replies, examples, strict=True) if each.demonstration}
+        return list(dict.fromkeys([*common, *(shown[reply] for reply in common if reply in shown)]))
+
+    def _right_reply(self, example: Example) -> str:
+        tools = example.prompt.tools if isinstance(example.prompt, ToolChat) else self.options.tools or ()
+        return "" if example.answer is None else self.write_answer(example.answer, tools)
+
+    def demonstrated(self) -> Sequence[int]:
+        return [index for index, row in enumerate(self.splits["train"]) if self.examples[row].demonstration]
+
+    def demonstration(self, episode: Question) -> str | None:
+        return episode.example.demonstration

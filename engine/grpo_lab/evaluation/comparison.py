@@ -1,0 +1,155 @@
+"""What to evaluate: who is compared, on which tasks, and where the result is kept. Imports no torch."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from grpo_lab.config.loading import (
+    INPUT_KEYS,
+    Overrides,
+    load_config,
+    override,
+    override_values,
+    settings_of,
+    with_paths,
+)
+from grpo_lab.config.run_config import RunConfig
+from grpo_lab.config.validation import check_source
+from grpo_lab.core.errors import InputError, blaming
+from grpo_lab.runs.choices import ModelChoice, checkpoint_names, choose, outside_choice
+from grpo_lab.runs.inputs import name_by_content
+from grpo_lab.runs.provenance import check_unchanged, provenance_of
+from grpo_lab.runs.run import Run
+from grpo_lab.runs.store import RunStore
+
+ADAPTER_PREFIX = "adapter:"
+CHANGEABLE = ("eval.", "env.", "rewards.", "layers.", "sampling.", "device", "precision", "check_adapter_base")
+TASK_TABLES = ("env", "rewards", "layers", "sampling")
+
+
+class Model(NamedTuple):
+    choice: ModelChoice
+    run: Run | None  # None for an adapter from elsewhere, which may change under its name
+
+    @property
+    def trained_weights(self) -> str | None:
+        """Their folder, unless this is a base model."""
+        is_own_model = self.run and self.choice.model != self.run.config.model
+        return self.choice.model if is_own_model else self.choice.adapter
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: Run  # the task is this run's, and so is the folder that keeps the result
+    config: RunConfig
+    judged: str = "trained"
+    against: Sequence[str] = ()  # the verdict is against the first. Empty is start, base, best and scripted policies.
+    other_tasks: Sequence[str] = ()  # presets, TOML files or runs' ids
+    most_problems: int | None = None  # what a time budget allows
+
+    @property
+    def is_standard(self) -> bool:
+        return self.judged == "trained" and not self.against
+
+    @property
+    def reference(self) -> str:
+        return self.against[0] if self.against else "base" if self.judged == "start" else "start"
+
+    @cached_property
+    def step(self) -> int:
+        return self.run.saved_step()
+
+    @cached_property
+    def names(self) -> list[str]:
+        if self.judged == self.reference:
+            raise InputError(f"{self.judged} would be compared with itself. Choose another to compare it with.")
+        if self.against:
+            return list(dict.fromkeys([self.judged, *self.against]))
+        best = ["best"] if self.run.best_step() not in (None, self.step) else []
+        return list(dict.fromkeys(["base", "start", self.judged, *best]))
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        """Any other name is a scripted policy's, which only the task can tell."""
+        return {name: model for name in self.names if (model := self._model(name))}
+
+    def check_sources_unchanged(self) -> None:
+        """Of every run that lends it a model or a task."""
+        runs = [self.run, *(model.run for model in self.models.values()), *map(self._store.find, self.other_tasks)]
+        for run in dict.fromkeys(filter(None, runs)):
+            check_unchanged(run)
+
+    def task_configs(self) -> dict[str, RunConfig]:
+        """The other tasks' own data, rewards and sampling, with this evaluation's model and settings."""
+        settings = self.config.eval.model_copy(update={"success_layer": None})
+        sources = {name: self._store.find(name) for name in self.other_tasks}
+        configs = {name: run.config if run else load_config(name) for name, run in sources.items()}
+        return {
+            Path(name).name: self.config.model_copy(
+                update={table: getattr(config, table) for table in TASK_TABLES} | {"eval": settings}
+            )
+            for name, config in configs.items()
+        }
+
+    @property
+    def changes(self) -> dict[str, Any]:
+        return self.changes_in(self.config)
+
+    def changes_in(self, config: RunConfig) -> dict[str, Any]:
+        """From the run's own settings, which a release with more settings leaves the same."""
+        if config == self.run.config:
+            return {}
+        own, wanted = (settings_of(with_paths(each, name_by_content, INPUT_KEYS)) for each in (self.run.config, config))
+        return {key: wanted.get(key) for key in sorted(own | wanted) if own.get(key) != wanted.get(key)}
+
+    @property
+    def result_file(self) -> Path:
+        who = [] if self.is_standard else [self.names, [weights_key(model) for model in self.models.values()]]
+        parts = [*self.changes.items(), *who, *map(self.changes_in, self.task_configs().values())]
+        return self.run.folder / "evaluations" / f"{self.step}{f'-{digest(parts)}' if parts else ''}.json"
+
+    @property
+    def _store(self) -> RunStore:
+        return RunStore(self.run.folder.parent.parent)
+
+    def _model(self, name: str) -> Model | None:
+        """From `best`, `step 40`, `RUN`, `RUN:start` or `adapter:owner/name`."""
+        if name.startswith(ADAPTER_PREFIX):
+            source = str(override(self.config, [f"adapter={name.removeprefix(ADAPTER_PREFIX)}"]).adapter or "")
+            with blaming("adapter"):
+                check_source(source, "adapter_config.json")
+            return Model(outside_choice(self.config, source), None)
+        run_id, _, checkpoint = name.partition(":")
+        if other := self._store.find(run_id):
+            run, checkpoint = other, checkpoint or "trained"
+        elif name in ("start", "trained", "best", *checkpoint_names(self.run)) or name.removeprefix("step ").isdigit():
+            run, checkpoint = self.run, name
+        else:
+            return None
+        return Model(choose(run, checkpoint)._replace(device=self.config.device, precision=self.config.precision), run)
+
+
+def with_changes(run: Run, overrides: Overrides) -> RunConfig:
+    for key in override_values(overrides):
+        if not key.startswith(CHANGEABLE):
+            raise InputError(f"{key}: an evaluation can change only {', '.join(CHANGEABLE)}")
+    return override(run.config, overrides)
+
+
+def weights_key(model: Model) -> list[str | None]:
+    """The same wherever the store is moved to."""
+    if model.run and model.trained_weights:
+        return [model.run.config.model, Path(model.trained_weights).relative_to(model.run.folder.parent).as_posix()]
+    key = [model.choice.model, model.choice.adapter]
+    files = provenance_of(model.run).model_files if model.run else None
+    if model.choice.revision or files:  # two runs may have met different weights under one name
+        key.append(model.choice.revision or digest(files))
+    return key
+
+
+def digest(parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:12]

@@ -1,0 +1,60 @@
+"""Evaluations in a run's folder. A policy's trial is a file of its own, which later comparisons reuse."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from grpo_lab.evaluation.comparison import Comparison
+from grpo_lab.evaluation.result import Evaluation
+from grpo_lab.evaluation.trials import Case, Trial
+from grpo_lab.runs.run import Run
+
+CASES = TypeAdapter(list[Case])
+
+
+class Rows(NamedTuple):
+    cases: list[Case]
+    trials: dict[str, Trial]
+
+
+def rows_folder(run: Run) -> Path:
+    return run.folder / "evaluations" / "rows"
+
+
+def stored_evaluation(run: Run, checkpoint: str = "trained") -> Evaluation | None:
+    """The usual one, with the run's own settings."""
+    return read_evaluation(Comparison(run, run.config, checkpoint).result_file)
+
+
+def reusable_evaluation(comparison: Comparison) -> Evaluation | None:
+    """Every request to evaluate starts here, so it also refuses one whose models or data have changed."""
+    comparison.check_sources_unchanged()
+    if not all(model.run for model in comparison.models.values()):
+        return None
+    evaluation = read_evaluation(comparison.result_file)
+    return evaluation if evaluation and evaluation.cases_file else None
+
+
+def stored_evaluations(run: Run) -> dict[str, Evaluation]:
+    """Newest first, by file name."""
+    files = sorted((run.folder / "evaluations").glob("[0-9]*.json"), key=lambda file: -file.stat().st_mtime)
+    return {file.name: evaluation for file in files if (evaluation := read_evaluation(file))}
+
+
+def read_evaluation(file: Path) -> Evaluation | None:
+    return Evaluation.model_validate_json(file.read_bytes()) if file.exists() else None
+
+
+def read_trial(run: Run, name: str) -> Trial | None:
+    file = rows_folder(run) / name
+    return Trial.model_validate_json(file.read_bytes()) if file.exists() else None
+
+
+def read_rows(run: Run, evaluation: Evaluation, policies: list[str] | None = None) -> Rows | None:
+    """None for a result that was stored without its rows."""
+    if not evaluation.cases_file:
+        return None
+    trials = {name: read_trial(run, evaluation.trial_files[name]) for name in policies or evaluation.trial_files}
+    cases = CASES.validate_json((rows_folder(run) / evaluation.cases_file).read_bytes())
+    return Rows(cases, {name: trial for name, trial in trials.items() if trial})

@@ -1,0 +1,113 @@
+"""The model card."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from grpo_lab.config.loading import to_toml, without_local_paths
+from grpo_lab.evaluation.result import Evaluation
+from grpo_lab.hub.manifest import Manifest
+from grpo_lab.runs.provenance import provenance_of
+from grpo_lab.runs.run import Run
+
+CONFIG_FILE = "grpo_lab_config.toml"
+CURVES_FILE = "curves.png"
+
+
+def write_card(run: Run, repo_id: str, manifest: Manifest, evaluation: Evaluation | None, code: str, sees: bool) -> str:
+    config, base_is_on_hub = without_local_paths(run.config), not Path(run.config.model).is_absolute()
+    is_adapter = not (manifest.merged or config.lora.all_weights)
+    metadata = ModelCardData(
+        base_model=config.model if base_is_on_hub else None,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="image-text-to-text" if sees else "text-generation",
+        tags=["grpo", "trl", "grpo-lab", config.env.name],
+    )
+    warm_steps = run.steps_done("warm_start")
+    origins = [
+        *([f"from the adapter {as_text(config.adapter)}"] if config.adapter else []),
+        *([f"after {warm_steps} supervised warm-start steps"] if warm_steps else []),
+    ]
+    whole = "Retrained weights of" if config.lora.all_weights else "An adapter merged into"
+    what = "A PEFT adapter for" if is_adapter else whole
+    local = "" if base_is_on_hub else " (a local folder, not published here)"
+    weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.weights.items())
+    return f"""---
+{metadata.to_yaml()}
+---
+
+# {as_text(repo_id)}
+
+{what} {as_text(config.model)}{local}, trained with GRPO Lab for {manifest.step} GRPO steps on the
+{config.env.name} environment{"".join(f", {origin}" for origin in origins)}. The reward is {weights}.
+
+## Evaluation
+
+{_evaluation(evaluation) if evaluation else "This checkpoint has not been evaluated."}
+
+## Use
+
+This has the run's prompt, chat template arguments and sampling settings.
+
+{_fenced(code, "python")}
+
+{manifest.summary()}
+
+## Training
+
+![Training curves]({CURVES_FILE})
+
+`metrics.jsonl` has every step. To repeat the run, put any data and code files that the config names beside it (they
+are not published), and run:
+
+```sh
+grpo-lab train {CONFIG_FILE}
+```
+
+<details><summary>{CONFIG_FILE}</summary>
+
+{_fenced(to_toml(config), "toml")}
+
+</details>
+
+{_provenance(run)}
+"""
+
+
+def _provenance(run: Run) -> str:
+    config, provenance = run.config, provenance_of(run)
+    lines = []
+    if config.model_revision:
+        lines.append(f"The base model's revision is {as_text(config.model_revision)}.")
+    if config.adapter_revision:
+        lines.append(f"The starting adapter's revision is {as_text(config.adapter_revision)}.")
+    if provenance.model_files:
+        listing = "\n".join(f"{digest}  {name}" for name, digest in provenance.model_files.items())
+        lines.append(f"The base model's files, for `sha256sum --check`:\n\n{_fenced(listing, 'text')}")
+    if provenance.versions:
+        libraries = [f"{name} {' then '.join(versions)}" for name, versions in provenance.versions.items()]
+        lines.append(f"Library versions: {as_text(', '.join(libraries))}.")
+    return "\n\n".join(lines)
+
+
+def _fenced(code: str, language: str) -> str:
+    """With a fence that no backticks in a prompt can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code.strip()}\n{fence}"
+
+
+def _evaluation(evaluation: Evaluation) -> str:
+    # A constant reply is a cell of the person's data, or a model's reply to one.
+    policies = {name: score.model_copy(update={"reply": None}) for name, score in evaluation.policies.items()}
+    evaluation = evaluation.model_copy(update={"policies": policies})
+    header, *rows = ([as_text(cell) for cell in row] for row in evaluation.table())
+    table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+    credits = "\n".join(f"- {as_text(name)}: {gain}" for name, gain in evaluation.credits().items())
+    return f"{evaluation.verdict()}\n\n{table}\n\n{credits}\n\n{evaluation.method()}"
+
+
+def as_text(text: str) -> str:
+    """Markdown that shows `text` as written, on one line."""
+    special = r"[\\`*<>|&$~!]|(?<!\w)_|_(?!\w)|\](?=[(\[:])|:(?=//)"
+    return re.sub(special, lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

@@ -1,0 +1,146 @@
+"""Replies in each model's own format, as its real chat template writes them."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import trl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers.utils.chat_template_utils import render_jinja_template
+from trl.chat_template_utils import add_response_schema
+
+from grpo_lab.config.loading import load_config
+from grpo_lab.core.messages import Reply
+from grpo_lab.rewards.extraction import extract_json, final_answer
+from grpo_lab.rewards.registry import BUILT_IN
+from grpo_lab.rewards.replies import parse_reply
+from grpo_lab.rewards.sample import Sample
+from grpo_lab.rollouts.task import Task
+from tests.support.layers import scores_for
+from tests.support.tiny import dataset_config, make_tokenizer, save_model, write_questions
+
+FOLDER = Path(trl.__file__).parent / "chat_templates"
+NEED_IMAGES = ("idefics3", "llava_next")
+TEMPLATES = {
+    file.stem: file.read_text(encoding="utf-8")
+    for file in sorted(FOLDER.glob("*.jinja"))
+    if "training" not in file.stem and file.stem not in NEED_IMAGES
+}
+WITH_CALLS = [name for name, text in TEMPLATES.items() if "tool_calls" in text and name != "deepseek_r1_distill"]
+ARGUMENTS = {"bed": "12", "note": "dry, (very)", "litres": 2.5, "warm": False, "days": [1, 2], "hose": {"size": 3}}
+TYPES = dict(zip(ARGUMENTS, ["string", "string", "number", "boolean", "array", "object"], strict=True))
+PROPERTIES = {name: {"type": kind, "description": name} for name, kind in TYPES.items()}
+PARAMETERS = {"type": "object", "properties": PROPERTIES}
+TOOLS = [{"type": "function", "function": {"name": "water", "description": "Water.", "parameters": PARAMETERS}}]
+CALL = {"name": "water", "arguments": ARGUMENTS}
+GUESS = "The answer is A."
+
+
+def written(name, **message):
+    """What the model would write for this turn."""
+    question = [{"role": "user", "content": "Go."}]
+    turn = {"role": "assistant", "content": "", "reasoning_content": GUESS, "thinking": GUESS, **message}
+    texts = []
+    for messages in (question, [*question, turn]):
+        options = {"bos_token": "", "eos_token": "", "add_generation_prompt": len(messages) == 1}
+        rendered, _ = render_jinja_template([messages], TOOLS, chat_template=TEMPLATES[name], **options)
+        texts.append(rendered[0].rpartition("Go.")[2])
+    prompt, whole = texts
+    return whole.removeprefix(prompt.partition("<think>")[0])
+
+
+def score(layer, text, answer=None):
+    return BUILT_IN[layer]().score(Sample("", Reply(text), answer=answer))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_an_answer_is_read_back_and_a_guess_in_the_thinking_is_not_paid(name):
+    reply = written(name, content="C")
+    thinks = GUESS in reply
+    parsed = parse_reply(reply)
+    assert (parsed.thinking, parsed.text) == (GUESS if thinks else "", "C")
+    assert [score("multiple_choice", reply, letter) for letter in "AC"] == [0, 1]
+    assert (score("exact_match", reply, "C"), score("tag_format", reply)) == (1, thinks)
+    assert extract_json(written(name, content='{"go": 1}')) == {"go": 1}
+    if thinks:
+        assert final_answer(reply[: reply.index(GUESS) + len(GUESS)]) == ""
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+def test_a_call_is_read_back_with_its_types_and_no_part_of_it_is_another_call(name):
+    function = CALL | {"arguments": json.dumps(ARGUMENTS)} if name == "deepseekv3" else CALL
+    reply = written(name, tool_calls=[{"type": "function", "function": function}])
+    assert parse_reply(reply, TOOLS).calls == [CALL]
+    for end in range(len(reply)):
+        assert list(parse_reply(reply[:end], TOOLS).calls) in ([], [CALL]), reply[:end]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gemma4", "lfm2_2_5"])
+def test_parallel_calls_are_read_as_trl_reads_them(name):
+    calls = [{"type": "function", "function": {"name": "water", "arguments": {"bed": bed}}} for bed in ("a b", "c")]
+    reply = written(name, tool_calls=calls)
+    by_trl = add_response_schema(make_tokenizer(TEMPLATES[name])).parse_response(reply, prefix="")
+    assert parse_reply(reply, TOOLS).calls == [each["function"] for each in by_trl["tool_calls"]]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '[THINK]Hm.[/THINK][TOOL_CALLS]water[ARGS]{"bed": "a"}',
+        '[TOOL_CALLS] [{"name": "water", "arguments": {"bed": "a"}, "id": "abcdefghi"}]',
+        '<|channel|>commentary to=functions.water <|constrain|>json<|message|>{"bed": "a"}',
+        '<|python_tag|>{"name": "water", "parameters": {"bed": "a"}}',
+        '<function=water>{"bed": "a"}</function>',
+        "<tool_call>water<arg_key>bed</arg_key><arg_value>a</arg_value></tool_call>",
+        '<|START_ACTION|>[{"tool_call_id": "0", "tool_name": "water", "parameters": {"bed": "a"}}]<|END_ACTION|>',
+        '<|tool_call_start|>[water(bed="a")]<|tool_call_end|>',
+    ],
+)
+def test_formats_that_trl_has_no_template_for(reply):
+    assert extract_json(reply)["name"] == "water"
+    assert parse_reply(reply, TOOLS).calls == [{"name": "water", "arguments": {"bed": "a"}}]
+
+
+MARKS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=a>"),
+    *("</parameter>", "<|tool_call>call:f", "<tool_call|>", "<|tool_call_start|>", "<|tool_call_end|>", "f(", "a="),
+    *("<|channel|>", "<|message|>", " to=f", "[TOOL_CALLS]", '{"name": "f"', "1e999", "[" * 500, "-" * 3000),
+    *"{}[]()\"',1f\0\1\ud800",
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=500)
+@given(st.lists(st.sampled_from(MARKS), max_size=9).map("".join))
+def test_no_reply_raises(reply):
+    json.dumps(parse_reply(reply, TOOLS).calls, allow_nan=False)
+
+
+def test_marks_inside_json_are_text():
+    assert extract_json('{"tag": "</think><tool_call>"}') == {"tag": "</think><tool_call>"}
+
+
+def test_scoring_needs_no_tokenizer_and_functions_get_the_parsed_message(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def mine(completions, **_):\n"
+        "    message = completions[0][0]\n"
+        "    call = message['tool_calls'][0]['function']\n"
+        "    return [message['content'].startswith('<think>') and call['arguments']['litres']]"
+    )
+    overrides = ["model=no/such-model", "rewards.json_match=1", f"rewards.{tmp_path / 'mine.py'}:mine=1"]
+    reply = written("gptoss", tool_calls=[{"type": "function", "function": CALL}])
+    row = {"prompt": "Go.", "tools": TOOLS, "answer": CALL, "completion": reply}
+    (layers,) = scores_for(load_config("own-data", overrides), [row], tmp_path)
+    assert (layers["json_match"], layers["mine"]) == (1, 2.5)
+
+
+def test_a_tokenizers_own_response_template_reads_an_unknown_format(tmp_path):
+    name = save_model(tmp_path / "base")
+    tokenizer = make_tokenizer()
+    fields = {"thinking": {"open": "<|muse|>", "close": "<|speak|>"}, "content": {}}
+    tokenizer.response_template = {"start_anchor": "assistant\n", "fields": fields}
+    tokenizer.save_pretrained(name)
+    with closing(Task(dataset_config(name, write_questions(tmp_path / "data.csv"), {"exact_match": 1.0}))) as task:
+        assert task.parse(Reply("<|muse|>3?<|speak|>4"), "").text == "4"
+        assert task.parse(Reply("<|muse|>3"), "").text == ""

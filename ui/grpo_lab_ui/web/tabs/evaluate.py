@@ -1,0 +1,100 @@
+"""Evaluate: any policies on the same held-out problems, and a closer look at where they differ."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from grpo_lab.config.loading import preset_names, settings_of
+from grpo_lab.config.sections import Eval, Sampling
+from grpo_lab.core.errors import LabError
+from grpo_lab.evaluation.comparison import Comparison, with_changes
+from grpo_lab.evaluation.stored import reusable_evaluation
+from grpo_lab.inference.messages import EvaluateRequest, PlayersRequest
+from grpo_lab.runs.choices import checkpoint_names
+from grpo_lab_ui.web.context import Context, run_choices
+from grpo_lab_ui.web.evaluation_results import EvaluationResults
+from grpo_lab_ui.web.form.fields import add_fields, specs_of
+from grpo_lab_ui.web.markup import note
+
+UP_FRONT = ("eval.episodes", "eval.samples", "eval.greedy", "eval.split")
+FOLDED = (
+    *("sampling.temperature", "sampling.top_p", "sampling.top_k", "sampling.max_completion_length"),
+    *("sampling.min_p", "sampling.repetition_penalty"),
+    *("eval.mode", "eval.seed", "eval.success_layer"),
+)
+
+
+def build(context: Context, tab: gr.Tab) -> None:
+    with gr.Column(visible=False) as controls:
+        with gr.Row(elem_classes="fields"):
+            info = "A checkpoint, another run or a scripted policy. For a Hub adapter, type adapter:owner/name."
+            judged = gr.Dropdown([], label="Judge", info=info, allow_custom_value=True, scale=1)
+            info = "Any number; the verdict is against the first. Empty is start, base and every scripted policy."
+            against = gr.Dropdown([], label="Against", info=info, multiselect=True, allow_custom_value=True, scale=1)
+        specs = specs_of(Eval, "eval.") | specs_of(Sampling, "sampling.")
+        fields = add_fields({key: specs[key] for key in UP_FRONT}, {}, (), id_prefix="evaluate")
+        with gr.Accordion("Decoding, and other tasks to catch regressions", open=False):
+            fields += add_fields({key: specs[key] for key in FOLDED}, {}, (), id_prefix="evaluate")
+            info = "Presets, other runs’ tasks or TOML files, on which the same models are compared too."
+            tasks = gr.Dropdown([], label="Other tasks", info=info, multiselect=True, allow_custom_value=True)
+        with gr.Row():
+            start = gr.Button("Evaluate", variant="primary", size="lg", scale=5)
+            cancel = gr.Button("Cancel", size="lg", visible=False)
+    status = gr.HTML(elem_id="evaluating")
+    results = EvaluationResults(context)
+    followed = gr.State()  # the run whose settings the fields hold
+    done = gr.State()  # the run and the file of the last result asked for, with something new each time
+
+    def open_on(run_id: str | None, earlier: str | None, last: tuple[str, str, str] | None) -> dict[Any, Any]:
+        if (run := context.find(run_id)) is None:
+            empty = note("No run yet. Train one, then compare it here with its start, other runs and baselines.")
+            return results.of(None) | {controls: gr.update(visible=False), status: empty, followed: None}
+        updates = {controls: gr.update(visible=True), followed: run.id}
+        if run.id != earlier:
+            own = settings_of(run.config) | ({} if run.config.eval.episodes else {"eval.episodes": Eval().episodes})
+            updates |= {field.component: own[field.key] for field in fields}
+            updates |= {judged: "trained", against: [], tasks: [], status: ""}
+        return updates | results.of(run, last[1] if last and last[0] == run.id else None)
+
+    def offer(run_id: str | None) -> Iterator[list[Any]]:
+        """The scripted policies come second, as listing them may have to load the task."""
+        if (run := context.find(run_id)) is None:
+            yield [gr.skip()] * 3
+            return
+        others = [choice for choice in run_choices(context.store) if choice[1] != run.id]
+        sources = gr.update(choices=[*preset_names(), *others])
+        yield [*(gr.update(choices=[*checkpoint_names(run), *others]) for _ in range(2)), sources]
+        try:
+            scripted, _ = next(context.inference.stream(PlayersRequest(run.config)))
+        except LabError:
+            return  # Evaluate says why, if it is pressed
+        yield [*(gr.update(choices=[*checkpoint_names(run), *scripted, *others]) for _ in range(2)), gr.skip()]
+
+    def idle() -> dict[Any, Any]:
+        return {start: gr.update(interactive=True), cancel: gr.update(visible=False), status: ""}
+
+    def evaluate(values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+        yield {start: gr.update(interactive=False), cancel: gr.update(visible=True), status: note("Loading…", "plain")}
+        try:
+            run = context.store.get(values[context.selected] or "")
+            given = {field.key: values[field.component] for field in fields}
+            config = with_changes(run, [f"{key}={'' if value is None else value}" for key, value in given.items()])
+            who = (values[judged] or "trained", tuple(values[against] or ()))
+            comparison = Comparison(run, config, *who, tuple(values[tasks] or ()))
+            if not reusable_evaluation(comparison):
+                for count, passes in context.inference.stream(EvaluateRequest(comparison)):
+                    yield {status: note(f"Evaluating: {count} of {passes} passes over the problems.", "plain")}
+            yield idle() | {done: (run.id, comparison.result_file.name, secrets.token_hex(8))}
+        except LabError as error:
+            yield idle() | {status: note(str(error), "bad")}
+
+    quiet, lists = context.QUIET, [judged, against, tasks]
+    settings = [field.component for field in fields]
+    outputs = [controls, status, followed, *lists, *settings, *results.outputs]
+    opened = context.refreshes[tab.label].draws(open_on, [context.selected, followed, done], outputs, [done.change])
+    opened.then(offer, context.selected, lists, trigger_mode="always_last", **quiet)
+    buttons = [start, cancel, status]
+    running = start.click(evaluate, {context.selected, *lists, *settings}, [*buttons, done], **quiet)
+    cancel.click(idle, outputs=buttons, cancels=running, **quiet)

@@ -1,0 +1,75 @@
+"""A Space's page for visitors. It is an app of its own, so none of the owners' handlers exists in it."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import gradio as gr
+from fastapi import FastAPI
+
+from grpo_lab.inference.client import Inference
+from grpo_lab.runs.published import PublishedRuns
+from grpo_lab.runs.store import RunStore
+from grpo_lab_ui.web.context import Context, run_choices
+from grpo_lab_ui.web.layout import Page, lay_out
+from grpo_lab_ui.web.markup import Html, note, tag
+from grpo_lab_ui.web.tabs import chat, play, results
+from grpo_lab_ui.web.visitors.identity import has_sign_in, is_owner, signed_in_user
+from grpo_lab_ui.web.visitors.inference import VisitorInference
+from grpo_lab_ui.web.visitors.requests import VISITORS_PATH
+
+TABS = {"Results": results, "Chat": chat, "Play": play}
+THREADS = 16  # apart from the owners', who then never wait for one
+SESSIONS = 1000
+
+
+def serving_visitors(owners_page: gr.Blocks, store: RunStore) -> Callable[[FastAPI], AbstractAsyncContextManager[None]]:
+    """A lifespan for the owners' app, which adds the visitors' page to it."""
+    page = build_visitor_page(store, owners_page.inference)
+    page.max_threads, page.state_session_capacity = THREADS, SESSIONS
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        looks = {"theme": owners_page.theme, "css": owners_page.css, "footer_links": []}
+        # Off whatever the environment says: errors can name paths, and the rest add routes.
+        extras = dict.fromkeys(["show_error", "run_history", "ssr_mode", "mcp_server", "pwa"], False)
+        host = gr.mount_gradio_app(FastAPI(), page, VISITORS_PATH, **looks, **extras)
+        app.router.routes.insert(0, host.routes[-1])
+        async with host.router.lifespan_context(host):
+            yield
+
+    return lifespan
+
+
+def build_visitor_page(store: RunStore, inference: Inference) -> gr.Blocks:
+    published = PublishedRuns(store.home)
+    with Page() as page:
+        greeting = gr.HTML(elem_id="greeting")
+        context = lay_out(TABS, published, VisitorInference(inference, published), for_visitors=True)
+        nothing = gr.HTML(note("The owner has published no run yet."), visible=False)
+
+        def open_page(request: gr.Request) -> dict[Any, Any]:
+            choices = run_choices(published)
+            return {
+                greeting: _greeting(signed_in_user(request.request)),
+                context.selected: gr.update(choices=choices, value=choices[0][1] if choices else None),
+                context.tabs: gr.update(visible=bool(choices)),
+                nothing: gr.update(visible=not choices),
+            }
+
+        page.load(open_page, outputs=[greeting, context.selected, context.tabs, nothing], **Context.QUIET)
+    return page
+
+
+def _greeting(user: dict[str, Any] | None) -> Html:
+    if not has_sign_in():
+        text, link = "Sign-in is off, so nobody can train here. Add hf_oauth: true to the Space’s README.", ""
+    elif user is None:
+        text = "You are a visitor, and can try the runs that the owner has published. Is this Space yours?"
+        link = '<a href="/login/huggingface?_target_url=/">Sign in with Hugging Face</a>'
+    elif is_owner(user):
+        text, link = "This is what visitors see.", '<a href="/">Back to your page</a>'
+    else:
+        text = f"Signed in as {user['preferred_username']}, a visitor. To train here, ask to be in GRPO_LAB_USERS."
+        link = '<a href="/logout?_target_url=/">Sign out</a>'
+    return tag("div", tag("span", text), Html(link), css="note greeting")

@@ -1,0 +1,37 @@
+"""A run's progress and its preflight in words, for the terminal and the page alike."""
+
+from grpo_lab.diagnosis.preflight import Preflight
+from grpo_lab.runs.status import duration
+
+
+def preflight_facts(report: Preflight) -> list[list[str]]:
+    """A label and a value on each row."""
+    sampled = f"{report.groups} groups of {report.samples}"
+    early = report.before_warm_start
+    return [
+        ["Sampled", sampled + (", before the warm start, which will change the replies" if early else "")],
+        ["Groups with no signal", f"{report.no_signal_share:.0%}"],
+        ["Replies parsed", f"{report.parsed_share:.0%}"],
+        ["Replies cut off", f"{report.truncated_share:.0%}"],
+        ["Prompt tokens", f"{report.prompt_tokens_mean:.0f} on average, {report.prompt_tokens_max} at most"],
+        ["Reply tokens", f"{report.completion_tokens_mean:.0f} on average"],
+        ["Gradient norm", "infinite" if report.grad_norm is None else f"{report.grad_norm:.3g}"],
+        ["Peak memory", f"{report.peak_memory_bytes / 2**30:.1f} of {report.memory_total_bytes / 2**30:.0f} GB"],
+        ["One step", f"{report.step_seconds:.2f} s ({', '.join(report.setup.values())})"],
+        ["Projected time", f"{duration(report.projected_seconds)} for the whole run, with {report.steps:,} GRPO steps"],
+    ]
+
+
+def preflight_layers(report: Preflight) -> list[list[str]]:
+    rows = [
+        [
+            name,
+            f"{layer.weight:g}",
+            "–" if layer.mean is None else f"{layer.mean:z.3f}",
+            f"{layer.group_std:.3f}" if layer.group_std else "none",
+            f"{layer.advantage_share or 0:z.0%}"
+            + (" (pulls against)" if (layer.advantage_share or 0) < -0.005 else ""),
+        ]
+        for name, layer in report.layers.items()
+    ]
+    return [["Layer", "Weight", "Mean", "Spread within groups", "Share of the advantage"], *rows]
