@@ -213,7 +213,7 @@ def test_upload_a_csv_pick_a_layer_write_another_try_both_and_train(browser, mod
         pick(page, "Task", re.compile("^dataset"))
         page.locator("#task-dataset input[type=file]").first.set_input_files(tmp_path / "sums.csv")
         expect(page.locator("#preview .exact")).to_contain_text(re.compile(r"<s>user\sWhat is \d+ and one\?<\|end\|>"))
-        expect(page.locator("#preview")).to_contain_text("30 to train on")
+        expect(page.locator("#preview")).to_contain_text("31 to train on")
         expect(page.locator("#field-env-answer_column")).to_contain_text("Guessed: Answer")
         asked = int(re.search(r"What is (\d+)", page.locator("#preview .exact").inner_text())[1])
 
