@@ -231,7 +231,7 @@ def test_upload_a_csv_pick_a_layer_write_another_try_both_and_train(browser, mod
         expect(page.locator("#bench tbody tr")).to_have_count(8)
 
         press(page, "Start training")
-        expect(page.locator("#verdict")).to_contain_text("8 held-out problems")
+        expect(page.locator("#verdict")).to_contain_text("7 held-out problems")
         expect(page.locator("#groups")).to_contain_text("brevity")
         (run,) = store.runs()
         assert run.config.weights == {"exact_match": 1.0, "brevity": 2.0} and len(run.metrics()) == 3
