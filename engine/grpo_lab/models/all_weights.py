@@ -24,7 +24,7 @@ from grpo_lab.models.policy import Policy
 def load_like(base: Policy, source: str, precision: str | None = None) -> Policy:
     """Another whole model of the base's shape, on its device and with its template."""
     precision = precision or next(name for name, dtype in DTYPES.items() if dtype == base.model.dtype)
-    revision = base.model.config._commit_hash if source == base.model.name_or_path else None
+    revision = base.revision if source == base.model.name_or_path else None
     loaded = load_base(source, base.device.type, precision, revision=revision)
     # A vision tower is never trained, so the base's serves it, with the features that it already has.
     return replace(loaded, encoder=base.encoder, vision=base.vision)

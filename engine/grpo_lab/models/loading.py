@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -11,7 +13,7 @@ from transformers import (
     GenerationConfig,
     PreTrainedConfig,
 )
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from grpo_lab.config.backends import asked_for, check_backends
 from grpo_lab.config.run_config import RunConfig
@@ -67,7 +69,8 @@ def load_base(
     model.requires_grad_(False).to(target)
     keep_trainable(model)
     model.generation_config = generation_settings(encoder)
-    return Policy(model, encoder, plain_reason, Vision(model, encoder.images) if encoder.images else None)
+    vision = Vision(model, encoder.images) if encoder.images else None
+    return Policy(model, encoder, plain_reason, vision, revision=revision)
 
 
 def load_model_config(name: str, revision: str | None) -> PreTrainedConfig:
@@ -118,7 +121,12 @@ def weight_files(name: str, config: PreTrainedConfig, revision: str | None = Non
     """Refuses pickles. Even with use_safetensors, transformers has the Hub convert them, or follows an index."""
 
     def find(file: str) -> str | None:
-        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        if Path(name).is_dir():
+            return str(Path(name, file)) if Path(name, file).is_file() else None
+        try:
+            return hf_hub_download(name, file, revision=revision)
+        except EntryNotFoundError:
+            return None
 
     own = getattr(config, "transformers_weights", None)
     first = find(own) if own else find(SAFE_WEIGHTS_NAME) or find(SAFE_WEIGHTS_INDEX_NAME)

@@ -21,6 +21,7 @@ class Policy:
     plain_reason: str | None  # why the fast path cannot serve this model exactly, if it cannot
     vision: Vision | None = None
     master: PreTrainedModel | None = None  # when all weights are trained: in fp32, with `model` as its working copy
+    revision: str | None = None  # of the base model on the Hub
 
     def __post_init__(self) -> None:
         if self.fast:
