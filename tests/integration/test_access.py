@@ -16,9 +16,8 @@ from grpo_lab.core.images import Image
 from grpo_lab.envs.dataset.tables import SUFFIXES
 from grpo_lab.models.encoding import load_encoder
 from grpo_lab.models.loading import load_base
-from grpo_lab_ui.web.access import protect
-from grpo_lab_ui.web.access.policies import GUESSES_A_MINUTE, LAUNCH_ROUTE
-from grpo_lab_ui.web.visitors import rate_limit
+from grpo_lab_ui.web.access import GUESSES_A_MINUTE, LAUNCH_ROUTE, protect
+from grpo_lab_ui.web.visitors import requests
 from tests.support.browser import serving
 from tests.support.page_client import PageClient
 from tests.support.tiny import dataset_config, task_of
@@ -70,9 +69,9 @@ def test_a_share_link_from_loopback_gets_a_new_password_each_time(store, capsys)
 
 
 def test_a_rate_limit_holds_for_each_and_for_all_until_a_minute_has_passed(monkeypatch):
-    limit = rate_limit.RateLimit(2, in_all=3)
+    limit = requests.RateLimit(2, in_all=3)
     assert [limit.take(caller) for caller in "aaabc"] == [True, True, False, True, False]
-    monkeypatch.setattr(rate_limit, "WINDOW_SECONDS", 0)
+    monkeypatch.setattr(requests, "WINDOW_SECONDS", 0)
     assert limit.take("a")
 
 

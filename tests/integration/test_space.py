@@ -19,7 +19,7 @@ from grpo_lab.space.queue_end import ENDING_FILE, editing_ending, read_ending
 from grpo_lab.space.resuming import MOST_RESUMES, resume_by_itself, was_cut_short
 from grpo_lab.space.status import Space, read_status
 from grpo_lab.space.supervisor import Supervisor
-from grpo_lab_ui.web.access.policies import PASSWORD_HEADER
+from grpo_lab_ui.web.access import PASSWORD_HEADER
 from tests.support.browser import free_port, go_to, open_page
 from tests.support.runs import assert_same_run, restored, wait_until
 from tests.support.spaces import BACKUP, SPACE, VALIDATED, exports_here, signed_in, space_environment  # noqa: F401

@@ -14,8 +14,8 @@ from grpo_lab.core.messages import prompt_text
 from grpo_lab.evaluation import evaluate
 from grpo_lab.evaluation.comparison import Comparison
 from grpo_lab.evaluation.held_out import HeldOut
-from grpo_lab.evaluation.missing import ScoresSeen
 from grpo_lab.evaluation.stored import read_rows, stored_evaluation
+from grpo_lab.evaluation.trials import ScoresSeen
 from grpo_lab.rollouts.collector import scripted_actor
 from grpo_lab.rollouts.task import Span
 from grpo_lab.runs.reporter import Reporter

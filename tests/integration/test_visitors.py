@@ -10,9 +10,8 @@ import pytest
 from playwright.sync_api import expect
 
 from grpo_lab.config.loading import override, to_toml
-from grpo_lab.runs.published import is_published, set_published
-from grpo_lab.runs.store import RunStore
-from grpo_lab_ui.web.access.policies import GUESSES_A_MINUTE, LAUNCH_ROUTE, PASSWORD_HEADER
+from grpo_lab.runs.store import RunStore, is_published, set_published
+from grpo_lab_ui.web.access import GUESSES_A_MINUTE, LAUNCH_ROUTE, PASSWORD_HEADER
 from grpo_lab_ui.web.visitors.inference import MAX_PROMPT_CHARACTERS, TURNS_A_MINUTE
 from grpo_lab_ui.web.visitors.requests import MAX_BODY_BYTES
 from tests.support.browser import go_to, keep_offline, pick, press, serving

@@ -4,7 +4,7 @@ import torch
 from transformers import TrainerCallback
 
 from grpo_lab.distributed.process_group import ProcessGroup
-from grpo_lab.rollouts.actors import Actors
+from grpo_lab.rollouts.model_actor import Actors
 from grpo_lab.runs.reporter import Reporter
 from grpo_lab.training.curriculum import Curriculum
 from grpo_lab.training.grpo import Grpo

@@ -22,10 +22,9 @@ from grpo_lab.models import logprobs, sampler
 from grpo_lab.models.adapters import save_adapter, with_adapter
 from grpo_lab.models.fast import compiling, decoder, graphed_decoder, projection, tree_attention
 from grpo_lab.models.fast.attention import MODEL_TYPES
-from grpo_lab.models.fast.block_attention import attend_by_fused_kernel
-from grpo_lab.models.fast.prefill import KeptOpening, keeping_prompts_for_the_loss
-from grpo_lab.models.fast.prefix_cache import PrefixCache
+from grpo_lab.models.fast.prefix_cache import KeptOpening, PrefixCache, keeping_prompts_for_the_loss
 from grpo_lab.models.fast.prefix_tree import build_tree, shared_opening
+from grpo_lab.models.fast.tree_attention import attend_by_fused_kernel
 from grpo_lab.models.loading import load_base
 from grpo_lab.models.logprobs import completion_logprobs
 from grpo_lab.models.sampler import choose, sample

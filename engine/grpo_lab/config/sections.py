@@ -303,6 +303,8 @@ class Curriculum(Settings):
 
 @dataclass(frozen=True)
 class Decoding:
+    """How tokens are chosen. It needs no torch, so the web server can describe a request."""
+
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0

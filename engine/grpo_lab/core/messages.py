@@ -44,13 +44,6 @@ class Reply:
         return replace(self, prompt_characters=len(prompt)) if isinstance(prompt, str) else self
 
 
-def as_text(value: Any) -> str:
-    """A cell or an answer as a person reads it."""
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None or value != value else str(value).strip()  # NaN is how pandas writes an empty cell
-
-
 def messages_of(prompt: Prompt) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
@@ -87,17 +80,25 @@ def prompt_text(prompt: Prompt) -> str:
 def _content_text(content: Any) -> str:
     if not isinstance(content, list):
         return str(content)
-    return "".join(part.get("text") or (f"\n{part['image']}\n" if part.get("image") else "") for part in content).strip(
-        "\n"
-    )
+    text = ""
+    for part in content:
+        if part.get("text"):
+            text += part["text"]
+        elif part.get("image"):
+            text += f"\n{part['image']}\n"
+    return text.strip("\n")
 
 
 def images_of(prompt: Prompt) -> list[Image]:
-    contents = (message["content"] for message in messages_of(prompt))
-    return [
-        part["image"]
-        for content in contents
-        if isinstance(content, list)
-        for part in content
-        if isinstance(part.get("image"), Image)
-    ]
+    images = []
+    for message in messages_of(prompt):
+        if isinstance(message["content"], list):
+            images += [part["image"] for part in message["content"] if isinstance(part.get("image"), Image)]
+    return images
+
+
+def as_text(value: Any) -> str:
+    """A cell or an answer as a person reads it."""
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None or value != value else str(value).strip()  # NaN is how pandas writes an empty cell

@@ -1,6 +1,9 @@
-"""Why a run is not learning, from the ends of its logs alone, so a look costs the same at any length."""
+"""Findings: why a run is not learning, in plain words, each with a remedy.
 
-from collections.abc import Callable
+They come from the ends of a run's logs alone, so a look costs the same at any length. Preflight shares the first two
+checks, `no_signal` and `truncation`.
+"""
+
 from textwrap import shorten
 from typing import Any
 
@@ -17,7 +20,7 @@ from grpo_lab.runs.run import Run
 NO_SIGNAL_SHARE = 0.8
 TRUNCATED_SHARE = 0.25
 LONGEST_COMPLETION = 32_768
-FEWEST_STEPS = 5
+MIN_STEPS = 5
 RECENT_STEPS = 20
 TREND_STEPS = 200
 COLLAPSED_SHARE = 0.9
@@ -39,6 +42,19 @@ class Finding(BaseModel):
 
 def as_overrides(changes: dict[str, Any]) -> list[str]:
     return [f"{key}={value}" for key, value in changes.items()]
+
+
+def findings_of(run: Run) -> list[Finding]:
+    """The findings that hold now."""
+    log = read_columns(run.metrics_log())
+    if log.rows < MIN_STEPS:
+        return []
+    steps = min(RECENT_STEPS, max(MIN_STEPS, log.rows // 2))
+    found = [_collapse(run, log, steps)]
+    for check in (no_signal, truncation, _kl_blow_up, _length_drift, _skipped_steps):
+        found.append(check(run.config, log, steps))
+    found.append(_overfitting(run, log))
+    return [finding for finding in found if finding]
 
 
 def no_signal(config: RunConfig, log: Columns, steps: int) -> Finding | None:
@@ -82,26 +98,11 @@ def cut_off(evidence: str, enough: int) -> Finding:
     )
 
 
-def findings_of(run: Run) -> list[Finding]:
-    """Those that hold now."""
-    log = read_columns(run.metrics_log())
-    if log.rows < FEWEST_STEPS:
-        return []
-    steps = min(RECENT_STEPS, max(FEWEST_STEPS, log.rows // 2))
-    checks: list[Callable[[RunConfig, Columns, int], Finding | None]]
-    checks = [no_signal, truncation, _kl_blow_up, _length_drift, _skipped_steps]
-    found = [_collapse(run, log, steps), *(check(run.config, log, steps) for check in checks), _overfitting(run, log)]
-    return [finding for finding in found if finding]
-
-
-def _gentler(config: RunConfig) -> dict[str, float]:
-    return {"train.learning_rate": float(f"{config.train.learning_rate / 3:.2g}")}
-
-
 def _collapse(run: Run, log: Columns, steps: int) -> Finding | None:
     shares: dict[float, float] = {}
-    recent = (log.values(f"completions/commonest_{part}")[-steps:].tolist() for part in ("hash", "ratio"))
-    for code, ratio in zip(*recent, strict=True):
+    hashes = log.values("completions/commonest_hash")[-steps:].tolist()
+    ratios = log.values("completions/commonest_ratio")[-steps:].tolist()
+    for code, ratio in zip(hashes, ratios, strict=True):
         shares[code] = shares.get(code, 0.0) + ratio / steps
     code, share = max(shares.items(), key=lambda pair: pair[1])
     if not share >= COLLAPSED_SHARE:
@@ -115,26 +116,26 @@ def _collapse(run: Run, log: Columns, steps: int) -> Finding | None:
         evidence=f"Over the last {steps} steps, {share:.0%} of all replies were the same{''.join(quoted[:1])}.",
         remedy="Lower the rate and raise the entropy bonus. Check in Evaluate whether a constant reply earns as "
         "much: if so, the reward does not pay for reading the prompt.",
-        changes=_gentler(run.config) | {"train.entropy_coef": max(0.05, 2 * run.config.train.entropy_coef)},
+        changes=_lower_learning_rate(run.config) | {"train.entropy_coef": max(0.05, 2 * run.config.train.entropy_coef)},
     )
 
 
 def _kl_blow_up(config: RunConfig, log: Columns, steps: int) -> Finding | None:
-    kl = float(np.median(log.values("kl")[-FEWEST_STEPS:]))  # one rare token can make a single step's huge
+    kl = float(np.median(log.values("kl")[-MIN_STEPS:]))  # one rare token can make a single step's huge
     if not kl > HIGH_KL:
         return None
     return Finding(
         key="kl",
         title="The model has run far from its start",
-        evidence=f"KL is {kl:.3g} nats a token (the median of the last {FEWEST_STEPS} steps); steady runs stay "
+        evidence=f"KL is {kl:.3g} nats a token (the median of the last {MIN_STEPS} steps); steady runs stay "
         f"below {HIGH_KL:g}.",
         remedy="Read the newest replies. If they have degraded, lower the rate and raise β.",
-        changes=_gentler(config) | {"train.beta": max(0.04, 2 * config.train.beta)},
+        changes=_lower_learning_rate(config) | {"train.beta": max(0.04, 2 * config.train.beta)},
     )
 
 
 def _length_drift(config: RunConfig, log: Columns, steps: int) -> Finding | None:
-    first = float(log.means("completions/mean_length", 0, min(steps, log.rows - steps, 2 * FEWEST_STEPS)))
+    first = float(log.means("completions/mean_length", 0, min(steps, log.rows - steps, 2 * MIN_STEPS)))
     last = log.mean("completions/mean_length", steps)
     if not (max(first, last) >= DRIFT_FACTOR * min(first, last) and abs(last - first) >= DRIFT_TOKENS):
         return None
@@ -142,7 +143,7 @@ def _length_drift(config: RunConfig, log: Columns, steps: int) -> Finding | None
         key="length_drift",
         title=f"Replies have become much {'longer' if last > first else 'shorter'}",
         evidence=f"They averaged {first:.0f} tokens at first, and {last:.0f} over the last {steps} steps.",
-        remedy="Read a few to see whether that is what you want. If a layer pays for length alone, mend it, add the "
+        remedy="Read a few to see whether that is what you want. If a layer pays for length alone, fix it, add the "
         "length layer, or hold the model nearer its start.",
         changes={"train.beta": max(0.04, 2 * config.train.beta)},
     )
@@ -157,7 +158,7 @@ def _skipped_steps(config: RunConfig, log: Columns, steps: int) -> Finding | Non
         title="Steps were skipped",
         evidence=f"{skipped} of the last {steps} steps had an infinite gradient, and changed nothing.",
         remedy="If it goes on, lower the rate, or set precision to fp32.",
-        changes=_gentler(config),
+        changes=_lower_learning_rate(config),
     )
 
 
@@ -170,7 +171,7 @@ def _overfitting(run: Run, log: Columns) -> Finding | None:
     step, mean, low, high = (float(checks.values(name)[-1]) for name in ("step", "gain", "gain_low", "gain_high"))
     rewards = log.values("reward")[: int(step)]
     span = min(TREND_STEPS, len(rewards) // 4)
-    if span < FEWEST_STEPS:
+    if span < MIN_STEPS:
         return None
     trained = unpaired_interval(rewards[-span:].tolist(), rewards[:span].tolist())
     if not (low <= 0 < trained.low and high < trained.low):
@@ -184,3 +185,7 @@ def _overfitting(run: Run, log: Columns) -> Finding | None:
         "steps, and compare the best checkpoint with the last in Evaluate.",
         changes={"train.max_steps": max(1, int(step) // 2)},
     )
+
+
+def _lower_learning_rate(config: RunConfig) -> dict[str, float]:
+    return {"train.learning_rate": float(f"{config.train.learning_rate / 3:.2g}")}

@@ -1,13 +1,18 @@
-"""Looking inside an evaluation: by the values of a column, and at the problems that changed most."""
+"""An evaluation's rows: sliced by a column, ranked by how much each problem changed, or written as CSV."""
 
+import csv
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.settings import suggest
 from grpo_lab.evaluation.statistics import TIE_DIGITS, paired_interval, tally
 from grpo_lab.evaluation.stored import Rows
 
+FORMULA_OPENINGS = ("=", "+", "-", "@")
 MAX_SLICES = 12
 QUANTILES = 4
 
@@ -18,15 +23,16 @@ def column_names(rows: Rows) -> list[str]:
 
 def slice_table(rows: Rows, column: str, judged: str, rival: str) -> list[list[str]]:
     """A header, and a row for each of the column's values."""
-    if column not in (known := column_names(rows)):
+    known = column_names(rows)
+    if column not in known:
         hint = suggest(column, known) if known else "They have no columns."
         raise InputError(f"The problems have no column {column!r}. {hint}")
     table = [[column, "Problems", judged, rival, "Difference", "Wins / ties / losses"]]
     for label, places in _slices([case.columns.get(column, "") for case in rows.cases]).items():
         first, second = ([rows.trials[name].totals[place] for place in places] for name in (judged, rival))
-        gain = str(paired_interval(first, second)) if len(places) > 1 else f"{first[0] - second[0]:+z.3f}"
+        difference = str(paired_interval(first, second)) if len(places) > 1 else f"{first[0] - second[0]:+z.3f}"
         means = (f"{fmean(totals):z.3f}" for totals in (first, second))
-        table.append([label, str(len(places)), *means, gain, str(tally(first, second))])
+        table.append([label, str(len(places)), *means, difference, str(tally(first, second))])
     return table
 
 
@@ -58,3 +64,30 @@ def _slices(cells: list[str]) -> dict[str, list[int]]:
     slices = {cell or "(empty)": [place for place, each in enumerate(cells) if each == cell] for cell in kept}
     rest = [place for place, cell in enumerate(cells) if cell not in kept]
     return slices | ({"(all others)": rest} if rest else {})
+
+
+def write_csv(tasks: Mapping[str, Rows], path: Path) -> None:
+    """A line for each task, policy, problem and sample."""
+    lines = [line for task, rows in tasks.items() for line in _lines(task, rows)]
+    header = list(dict.fromkeys(name for line in lines for name in line))
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel misreads UTF-8
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows([_as_text(line.get(name)) for name in header] for line in lines)
+
+
+def _lines(task: str, rows: Rows) -> Iterator[dict[str, Any]]:
+    for policy, trial in rows.trials.items():
+        for problem, (case, samples) in enumerate(zip(rows.cases, trial.attempts, strict=True), start=1):
+            for sample, attempt in enumerate(samples, start=1):
+                line = {"task": task, "policy": policy, "problem": problem, "sample": sample, "total": attempt.total}
+                line |= {f"layer/{name}": score for name, score in attempt.layers.items()}
+                line |= {f"missing/{name}": value for name, value in attempt.stand_ins.items()}
+                line |= {"prompt": case.prompt, "answer": case.answer, "reply": "\n".join(attempt.replies)}
+                line["finished"] = attempt.finished
+                yield line | {f"column/{name}": cell for name, cell in case.columns.items()}
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run text that opens like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_OPENINGS) else cell

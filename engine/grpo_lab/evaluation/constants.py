@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from statistics import fmean
 
-from grpo_lab.evaluation.missing import filled_together
-from grpo_lab.evaluation.trials import Case, Trial
+from grpo_lab.evaluation.trials import Case, Trial, filled_together
 from grpo_lab.rewards.extraction import final_answer
 
 Script = tuple[str, ...]  # a reply for each turn, whatever the prompt says; the last one repeats

@@ -15,12 +15,11 @@ from grpo_lab.core.settings import suggest
 from grpo_lab.evaluation.comparison import ADAPTER_PREFIX, Comparison, Model, digest, weights_key
 from grpo_lab.evaluation.constants import Script, best_constant, scripts_from
 from grpo_lab.evaluation.held_out import HeldOut
-from grpo_lab.evaluation.missing import filled_together
 from grpo_lab.evaluation.result import Evaluation
 from grpo_lab.evaluation.statistics import Interval, difference, paired_interval, tally
 from grpo_lab.evaluation.stored import CASES, read_trial, rows_folder
 from grpo_lab.evaluation.success import success_layer
-from grpo_lab.evaluation.trials import Case, Trial
+from grpo_lab.evaluation.trials import Case, Trial, filled_together
 from grpo_lab.models.policy import Policy
 from grpo_lab.rollouts.collector import Actor
 from grpo_lab.rollouts.model_actor import model_actor

@@ -10,8 +10,7 @@ from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import Reply, Scores, as_text, images_of, prompt_text
 from grpo_lab.envs.contract import Problem, Split
 from grpo_lab.evaluation.constants import Script, best_constant
-from grpo_lab.evaluation.missing import ScoresSeen, filled_together
-from grpo_lab.evaluation.trials import Attempt, Case, Trial
+from grpo_lab.evaluation.trials import Attempt, Case, ScoresSeen, Trial, filled_together
 from grpo_lab.rollouts.collector import Actor, Group, Request, Response, Rollout, collect, fixed_actor, scripted_actor
 from grpo_lab.rollouts.task import Span, Task
 from grpo_lab.runs.lineage import recorded_for, row_hashes

@@ -42,34 +42,6 @@ ADAPTER = "default"
 INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def is_same_model(first: str, second: str) -> bool:
-    """By their weights' files if this machine has both, and otherwise by name, whoever's copy it is."""
-    if first == second:
-        return True
-    ours, theirs = _weight_files(first), _weight_files(second)
-    if (
-        ours
-        and len(ours) == len(theirs)
-        and all(filecmp.cmp(*pair, shallow=False) for pair in zip(ours, theirs, strict=True))
-    ):
-        return True
-    both_folders = Path(first).is_dir() and Path(second).is_dir()
-    return not both_folders and _plain_name(first) == _plain_name(second)
-
-
-def _weight_files(name: str) -> list[Path]:
-    if Path(name).is_dir():
-        return sorted(Path(name).glob("*.safetensors"))
-    cached = try_to_load_from_cache(name, "config.json") if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) else None
-    return _weight_files(str(Path(cached).parent)) if isinstance(cached, str) else []
-
-
-def _plain_name(name: str) -> str:
-    parts = PureWindowsPath(name).parts  # which splits at both kinds of slash
-    in_hub_cache = [part.rpartition("--")[2] for part in parts if part.startswith("models--")]
-    return _QUANTISED.sub("", (in_hub_cache or parts)[-1].casefold())
-
-
 def with_new_adapter(base: Policy, settings: Lora, seed: int) -> Policy:
     torch.manual_seed(seed)
     config = LoraConfig(
@@ -85,14 +57,15 @@ def with_new_adapter(base: Policy, settings: Lora, seed: int) -> Policy:
 def with_adapter(base: Policy, source: str | Path, trainable: bool = False, check_base: bool = False) -> Policy:
     """`source` is a folder or a Hub id. An adapter that does not fit is refused, never half loaded."""
     config = PeftConfig.from_pretrained(str(source))
-    if reason := _why_unusable(config):
+    reason = _why_unusable(config)
+    if reason:
         raise InputError(f"adapter: {source} cannot be used, as {reason}.")
     made_for = config.base_model_name_or_path
     config.inference_mode = not trainable
     config.revision = None
     if isinstance(config, LoraConfig):
         config.lora_dropout = 0.0
-    weights = _without_copies_of_the_base(load_file(_weights_file(source)), base)
+    weights = _without_copies_of_the_base(load_file(_adapter_file(source)), base)
     try:
         policy = _adapted(base, config)
         _check_fit(weights, get_peft_model_state_dict(policy.model, save_embedding_layers=False))
@@ -112,7 +85,7 @@ def with_adapter(base: Policy, source: str | Path, trainable: bool = False, chec
 
 
 def frozen_copy(policy: Policy) -> Policy:
-    """Of its adapter as it is now."""
+    """A copy with the adapter as it is now, over the same base weights."""
     return replace(policy, model=_over_the_same_weights(policy.model).requires_grad_(False).eval())
 
 
@@ -122,7 +95,7 @@ def save_adapter(model: PeftModel, folder: Path) -> None:
 
 
 def load_adapter_weights(model: PeftModel, folder: Path) -> None:
-    """Over those of the adapter that it has."""
+    """Overwrites the weights of the model's adapter."""
     weights = load_file(folder / SAFETENSORS_WEIGHTS_NAME)
     _check_fit(weights, get_peft_model_state_dict(model, save_embedding_layers=False))
     set_peft_model_state_dict(model, weights)
@@ -144,7 +117,7 @@ def _targets(base: Policy, names: list[str]) -> str | list[str]:
     return rf"{inside}\.(.*\.)?({'|'.join(map(re.escape, names))})" if base.vision else names
 
 
-def _weights_file(source: str | Path) -> str:
+def _adapter_file(source: str | Path) -> str:
     if not Path(source).is_dir():
         with suppress(RemoteEntryNotFoundError):
             return hf_hub_download(str(source), SAFETENSORS_WEIGHTS_NAME)
@@ -183,7 +156,8 @@ def _without_copies_of_the_base(weights: dict[str, Tensor], base: Policy) -> dic
 
 
 def _check_fit(given: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
-    if unknown := sorted(given.keys() - expected.keys()):
+    unknown = sorted(given.keys() - expected.keys())
+    if unknown:
         raise ValueError(f"{len(unknown)} of its weights have no place there, such as {unknown[0]}")
     for name, tensor in expected.items():
         if name not in given:
@@ -213,3 +187,31 @@ class _LeanLoraLinear(lora.Linear):
         if not is_plain_lora(self):
             return super().forward(x, *args, **kwargs)
         return projection(x.dtype, self)(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def is_same_model(first: str, second: str) -> bool:
+    """Whether two names mean one base model. An adapter fits any model of the right shape, and is nonsense on another.
+
+    Goes by their weights' files if this machine has both, and otherwise by name, whoever's copy it is.
+    """
+    if first == second:
+        return True
+    ours, theirs = _local_weight_files(first), _local_weight_files(second)
+    are_comparable = ours and len(ours) == len(theirs)
+    if are_comparable and all(filecmp.cmp(*pair, shallow=False) for pair in zip(ours, theirs, strict=True)):
+        return True
+    both_folders = Path(first).is_dir() and Path(second).is_dir()
+    return not both_folders and _plain_name(first) == _plain_name(second)
+
+
+def _local_weight_files(name: str) -> list[Path]:
+    if Path(name).is_dir():
+        return sorted(Path(name).glob("*.safetensors"))
+    cached = try_to_load_from_cache(name, "config.json") if re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) else None
+    return _local_weight_files(str(Path(cached).parent)) if isinstance(cached, str) else []
+
+
+def _plain_name(name: str) -> str:
+    parts = PureWindowsPath(name).parts  # which splits at both kinds of slash
+    in_hub_cache = [part.rpartition("--")[2] for part in parts if part.startswith("models--")]
+    return _QUANTISED.sub("", (in_hub_cache or parts)[-1].casefold())

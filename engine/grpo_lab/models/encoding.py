@@ -14,48 +14,14 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationCon
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import Message, Prompt, Reply, ToolChat, images_of, left_open, messages_of, split_prefill
 from grpo_lab.models.chat_templates import ChatTemplate
-from grpo_lab.models.image_tokens import ImageEncoder
-from grpo_lab.rewards.thinking import opened_thinking
+from grpo_lab.models.vision import ImageEncoder
+from grpo_lab.rewards.replies import opened_thinking
 
 Turns = list[tuple[Reply, str | list[Message]]]
 MARK = "ENDOFREPLY"
 OPENING_TOKENS = 24
-PARTS_KEPT = 2048
+MAX_CACHED_PARTS = 2048
 VISION_TYPES = ("idefics3", "smolvlm", "qwen3_vl", "qwen2_5_vl")
-
-
-def split_at_replies(prompt: Prompt, replies: Sequence[Reply]) -> tuple[Prompt, Turns]:
-    """What comes before the first of them, then each with what follows it. No turns if it does not quote them."""
-    if not replies:
-        return prompt, []
-    if isinstance(prompt, str):
-        return _split_text(prompt, replies)
-    messages = messages_of(prompt)
-    places = [place for place, message in enumerate(messages) if place and message["role"] == "assistant"]
-    quoted = []
-    for place, reply in zip(reversed(places), reversed(replies), strict=False):
-        if set(messages[place]) != {"role", "content"} or str(messages[place]["content"]).strip() != reply.text.strip():
-            break
-        quoted.append((place, reply))
-    if not quoted:
-        return prompt, []
-    places, replies = map(list, zip(*reversed(quoted), strict=True))
-    opening = messages[: places[0]]
-    following = [messages[start + 1 : end] for start, end in pairwise([*places, len(messages)])]
-    turns: Turns = list(zip(replies, following, strict=True))
-    return prompt._replace(messages=opening) if isinstance(prompt, ToolChat) else opening, turns
-
-
-def _split_text(prompt: str, replies: Sequence[Reply]) -> tuple[Prompt, Turns]:
-    """Raw text has no roles, so a reply counts only where the very prompt that it answered ends."""
-    turns: Turns = []
-    for reply in reversed(replies):
-        start = reply.prompt_characters
-        if not start or not prompt.startswith(reply.text, start):
-            break
-        turns.insert(0, (reply, prompt[start + len(reply.text) :]))
-        prompt = prompt[:start]
-    return prompt, turns
 
 
 @dataclass(frozen=True)
@@ -76,22 +42,23 @@ class Encoder:
         text again may not give. So each turn's ids only add to the last turn's.
         """
         opening, turns = split_at_replies(prompt, earlier)
-        ids = self._kept(self._encode_whole, opening) if turns else self._encode_whole(opening)
+        ids = self._cached(self._encode_whole, opening) if turns else self._encode_whole(opening)
         for reply, following in turns:
-            said = list(reply.ids) or self.encode_reply(reply.text, self.opening("", ids))
-            after = self._kept(self._encode_after_reply, following)
-            if said[-1] in self.stop_ids and isinstance(following, str):
-                said.pop()  # raw text has no end token between turns
-            elif said[-1] in self.stop_ids and after[:1] and after[0] in self.stop_ids:
+            reply_ids = list(reply.ids) or self.encode_reply(reply.text, self.opening("", ids))
+            after = self._cached(self._encode_after_reply, following)
+            if reply_ids[-1] in self.stop_ids and isinstance(following, str):
+                reply_ids.pop()  # raw text has no end token between turns
+            elif reply_ids[-1] in self.stop_ids and after[:1] and after[0] in self.stop_ids:
                 after = after[1:]
-            ids += said + after
+            ids += reply_ids + after
         return ids
 
-    def _kept(self, encode: Callable[[Any], list[int]], part: Prompt) -> list[int]:
+    def _cached(self, encode: Callable[[Any], list[int]], part: Prompt) -> list[int]:
         """Every later turn asks for the earlier parts again."""
         key = (encode.__name__, repr(part))
-        if (ids := self._parts.get(key)) is None:
-            if len(self._parts) >= PARTS_KEPT:
+        ids = self._parts.get(key)
+        if ids is None:
+            if len(self._parts) >= MAX_CACHED_PARTS:
                 self._parts.clear()
             ids = self._parts[key] = encode(part)
         return list(ids)
@@ -114,7 +81,8 @@ class Encoder:
         return self._with_images(ids, prompt)
 
     def _with_images(self, ids: list[int], prompt: Prompt) -> list[int]:
-        if not (images := images_of(prompt)):
+        images = images_of(prompt)
+        if not images:
             return ids
         if self.images is None:
             raise InputError(
@@ -123,10 +91,11 @@ class Encoder:
         return self.images.expand(ids, images, self.template_arguments.get("image_options", {}))
 
     def decode_prompt(self, ids: Sequence[int]) -> str:
-        runs = ((is_image, list(run)) for is_image, run in groupby(ids, lambda token: token < 0))
-        return "".join(
-            f"[{len(run)} image tokens]" if is_image else self.tokenizer.decode(run) for is_image, run in runs
-        )
+        text = ""
+        for is_image, run in groupby(ids, lambda token: token < 0):
+            tokens = list(run)
+            text += f"[{len(tokens)} image tokens]" if is_image else self.tokenizer.decode(tokens)
+        return text
 
     def save(self, folder: Path) -> None:
         (self.images.processor if self.images else self.tokenizer).save_pretrained(folder)
@@ -160,12 +129,15 @@ class Encoder:
 
     @cached_property
     def _end_of_turn(self) -> int:
-        return next(
-            (token for token in self._encode_after_reply([]) if token in self.stop_ids), self.tokenizer.eos_token_id
-        )
+        for token in self._encode_after_reply([]):
+            if token in self.stop_ids:
+                return token
+        return self.tokenizer.eos_token_id
 
     def _render(self, prompt: Prompt) -> str:
-        arguments = {**self.template_arguments, **({"tools": prompt.tools} if isinstance(prompt, ToolChat) else {})}
+        arguments = dict(self.template_arguments)
+        if isinstance(prompt, ToolChat):
+            arguments["tools"] = prompt.tools
         arguments.pop("image_options", None)
         return self._template.render(prompt, arguments)
 
@@ -192,5 +164,47 @@ def load_encoder(name: str, revision: str | None = None) -> Encoder:
     declared = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
     with suppress(OSError):  # not every model has generation settings
         declared.append(GenerationConfig.from_pretrained(name, revision=revision).eos_token_id)
-    stop_ids = {token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None}
+    stop_ids: set[Any] = set()
+    for ids in declared:
+        stop_ids.update(ids if isinstance(ids, list) else [ids])
+    stop_ids.discard(None)
     return Encoder(tokenizer, frozenset(stop_ids), getattr(config, "max_position_embeddings", None), images=images)
+
+
+def split_at_replies(prompt: Prompt, replies: Sequence[Reply]) -> tuple[Prompt, Turns]:
+    """Finds an episode's own replies in its prompt.
+
+    Returns what comes before the first, then each with what follows it. No turns if the prompt does not quote them.
+    """
+    if not replies:
+        return prompt, []
+    if isinstance(prompt, str):
+        return _split_text(prompt, replies)
+    messages = messages_of(prompt)
+    places = [place for place, message in enumerate(messages) if place and message["role"] == "assistant"]
+    quoted = []
+    for place, reply in zip(reversed(places), reversed(replies), strict=False):
+        if set(messages[place]) != {"role", "content"} or str(messages[place]["content"]).strip() != reply.text.strip():
+            break
+        quoted.append((place, reply))
+    if not quoted:
+        return prompt, []
+    places, replies = map(list, zip(*reversed(quoted), strict=True))
+    opening = messages[: places[0]]
+    following = [messages[start + 1 : end] for start, end in pairwise([*places, len(messages)])]
+    turns: Turns = list(zip(replies, following, strict=True))
+    if isinstance(prompt, ToolChat):
+        return prompt._replace(messages=opening), turns
+    return opening, turns
+
+
+def _split_text(prompt: str, replies: Sequence[Reply]) -> tuple[Prompt, Turns]:
+    """Raw text has no roles, so a reply counts only where the very prompt that it answered ends."""
+    turns: Turns = []
+    for reply in reversed(replies):
+        start = reply.prompt_characters
+        if not start or not prompt.startswith(reply.text, start):
+            break
+        turns.insert(0, (reply, prompt[start + len(reply.text) :]))
+        prompt = prompt[:start]
+    return prompt, turns

@@ -1,15 +1,17 @@
-"""Finding the answer, or the JSON, in a reply of any model's format."""
+"""Finding the answer, or the JSON, in a reply of any model's format.
+
+A reply that hedges between answers must earn nothing for either, so those that it offers side by side stay together.
+"""
 
 import re
 from contextlib import suppress
 from typing import Any
 
 from grpo_lab.rewards.json_text import json_values, load_json
-from grpo_lab.rewards.replies import ParsedReply, parse_reply
-from grpo_lab.rewards.thinking import split_thinking, with_think_tags
+from grpo_lab.rewards.replies import ParsedReply, parse_reply, split_thinking, with_think_tags
 from grpo_lab.rewards.tool_calls import as_calls, plain_calls
 
-# Patterns to build on, for use without regard to case.
+# The words with which a reply hedges between answers, rules one out, or corrects itself. Match them ignoring case.
 OR = (
     r"(?:\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|oder|ou|или"
     r"|(?:could|might|may|can) (?:also |well )?be)\b|或者?|还是|または)"
@@ -23,19 +25,13 @@ IS_WRONG = (
     r"|(?:isn['’]t|aren['’]t|cannot be|can['’]t be) (?:right|correct|the (?:\w+ )?answer)|是?错|不对|不正确)"
 )
 CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no|sorry|oops|mistake|wrong|correction|final|instead)\b|最终")
-SHORT_GAP = 40
+SHORT_GAP = 40  # characters
+
 # Tags that prompts ask for. They are no model's own, but a guess inside them is no answer either.
 WORKING = re.compile(r"<(thinking|reasoning|thought|scratchpad)>.*?(?:</\1>|(?=<answer>(?!.*</\1>))|\Z)", re.DOTALL)
 ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)(?:</answer>|\Z)", re.DOTALL)
 HASHES = re.compile(r"(?<!#)####(?!#)(.+)\Z")  # on the last line only: elsewhere it is a heading
 FENCE = re.compile(r"```(?:[A-Za-z]+\s)?(.*?)(?:```|\Z)", re.DOTALL)
-
-
-def offers_both(between: str) -> bool:
-    """Whether two marked answers with this text between them are both on offer. If not, the later one stands."""
-    if len(between) > 2 * SHORT_GAP or CORRECTION.search(between):
-        return False
-    return len(between) <= SHORT_GAP or re.search(OR, between, re.IGNORECASE) is not None
 
 
 def after_thinking(text: str) -> str:
@@ -97,7 +93,8 @@ def json_of(reply: ParsedReply) -> Any:
 def json_object(text: str) -> dict[str, Any]:
     """The reply's one object; empty if it has none."""
     with suppress(ValueError):
-        if isinstance(value := extract_json(text), dict):
+        value = extract_json(text)
+        if isinstance(value, dict):
             return value
     return {}
 
@@ -127,3 +124,10 @@ def _values_in_prose(text: str) -> list[Any]:
     values = json_values(text)
     with_objects = [value for value in values if "{" in str(value)]
     return with_objects or values
+
+
+def offers_both(between: str) -> bool:
+    """Whether two marked answers with this text between them are both on offer. If not, the later one stands."""
+    if len(between) > 2 * SHORT_GAP or CORRECTION.search(between):
+        return False
+    return len(between) <= SHORT_GAP or re.search(OR, between, re.IGNORECASE) is not None

@@ -12,8 +12,7 @@ from grpo_lab.core.messages import Prompt, Reply, ToolChat, images_of, messages_
 from grpo_lab.envs.contract import Problem
 from grpo_lab.envs.dataset.environment import Dataset
 from grpo_lab.envs.registry import make_environment
-from grpo_lab.rewards.replies import ParsedReply, parse_reply, parse_with_template
-from grpo_lab.rewards.thinking import with_think_tags
+from grpo_lab.rewards.replies import ParsedReply, parse_reply, parse_with_template, with_think_tags
 from grpo_lab.rewards.tool_calls import Tools
 
 if TYPE_CHECKING:

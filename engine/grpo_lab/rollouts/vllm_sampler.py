@@ -15,8 +15,7 @@ from grpo_lab.models.adapters import ADAPTER, is_same_model
 from grpo_lab.models.download import local_folder
 from grpo_lab.models.policy import Policy
 from grpo_lab.models.sampler import ends_at_stop_string
-from grpo_lab.rollouts.actors import Actors
-from grpo_lab.rollouts.model_actor import Drawn
+from grpo_lab.rollouts.model_actor import Actors, Drawn
 
 SERVER_WAIT_SECONDS = 120.0
 CONCURRENT_REQUESTS = 64  # TRL's client keeps this many connections

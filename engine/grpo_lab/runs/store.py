@@ -17,7 +17,7 @@ from grpo_lab.config.loading import settings_of, to_toml
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.config.validation import validate_config
 from grpo_lab.core.errors import ConfigError, InputError, blaming
-from grpo_lab.core.files import LEFTOVERS, atomically, discard, read_records, remove_folder
+from grpo_lab.core.files import LEFTOVERS, atomically, discard, read_records, remove_folder, write_text
 from grpo_lab.core.redaction import holds_token
 from grpo_lab.runs.choices import step_named
 from grpo_lab.runs.inputs import copy_inputs
@@ -25,6 +25,7 @@ from grpo_lab.runs.lineage import record_ancestors
 from grpo_lab.runs.run import FORMAT_VERSION, Run
 from grpo_lab.runs.status import ACTIVE, Status
 
+PUBLISHED_FILE = "published.txt"
 _RUN_ID = re.compile(r"\w[\w-]{0,99}", re.ASCII)
 STABLE_SECONDS = 3  # a file that is younger could be written again and keep its time
 ABANDONED_SECONDS = 24 * 3600
@@ -165,3 +166,33 @@ class RunStore:
 def _has_whole_models(run: Run) -> bool:
     """Told from its files, so that a run with a damaged config can be deleted."""
     return any(file for pattern in ("*", "checkpoints/*/*") for file in run.folder.glob(f"{pattern}/config.json"))
+
+
+def is_published(run: Run) -> bool:
+    try:
+        return (run.folder / PUBLISHED_FILE).read_text(encoding="utf-8").strip() == "yes"
+    except FileNotFoundError:
+        return False
+
+
+def set_published(run: Run, published: bool) -> None:
+    """Rewritten and never deleted, so that a backup cannot bring an old yes back."""
+    write_text(run.folder / PUBLISHED_FILE, "yes\n" if published else "no\n")
+
+
+class PublishedRuns(RunStore):
+    """The store as a Space's visitors see it: runs that are not published do not exist."""
+
+    def runs(self) -> list[Run]:
+        return [run for run in super().runs() if is_published(run)]
+
+    def get(self, run_id: str) -> Run:
+        if (run := self.find(run_id)) is None:
+            raise InputError("That run is not published.")
+        return run
+
+    def find(self, run_id: str) -> Run | None:
+        with suppress(InputError):  # which would name the store's folder
+            run = super().get(run_id)
+            return run if is_published(run) else None
+        return None

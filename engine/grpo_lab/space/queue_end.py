@@ -1,4 +1,7 @@
-"""Pushing the queue's runs and then pausing the Space, but never before the runs are safe."""
+"""What a Space does when its queue ends: push the runs and then pause, but never before the runs are safe.
+
+The owner's choice, the `Ending`, is kept among the runs and backed up, so it outlasts a restart.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -48,7 +51,8 @@ def editing_ending(store: RunStore) -> Iterator[Ending]:
 
 
 def note_turn(store: RunStore, run_id: str) -> None:
-    if (ending := read_ending(store)).is_wanted and ending.runs[-1:] != [run_id]:
+    ending = read_ending(store)
+    if ending.is_wanted and ending.runs[-1:] != [run_id]:
         with editing_ending(store) as ending:
             ending.runs = [*(each for each in ending.runs if each != run_id), run_id]
 

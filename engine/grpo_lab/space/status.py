@@ -1,4 +1,4 @@
-"""How the Space's supervisor is doing, in a file that the page reads."""
+"""The Space that this process is on, if any, and its supervisor's status, in a file that the page reads."""
 
 import os
 from dataclasses import dataclass
@@ -28,7 +28,8 @@ class Space:
 
 
 def this_space() -> Space | None:
-    if not (space_id := os.environ.get("SPACE_ID")):
+    space_id = os.environ.get("SPACE_ID")
+    if not space_id:
         return None
     repo = os.environ.get("GRPO_LAB_BACKUP", "").strip() or default_backup_repo(space_id)
     seconds = os.environ.get("GRPO_LAB_BACKUP_SECONDS", "").strip() or str(BACKUP_SECONDS)

@@ -13,11 +13,10 @@ from grpo_lab.core.seeds import derive_seed
 from grpo_lab.envs.contract import Problem
 from grpo_lab.models.adapters import frozen_copy
 from grpo_lab.models.chunks import Chunks
-from grpo_lab.models.fast.prefill import KeptOpening, keeping_prompts_for_the_loss
-from grpo_lab.models.fast.prefix_cache import PrefixCache
+from grpo_lab.models.fast.prefix_cache import KeptOpening, PrefixCache, keeping_prompts_for_the_loss
 from grpo_lab.models.policy import Policy
-from grpo_lab.rollouts.actors import Actors
 from grpo_lab.rollouts.collector import Actor, Group, add_group_layers, collect
+from grpo_lab.rollouts.model_actor import Actors
 from grpo_lab.rollouts.records import group_record
 from grpo_lab.runs.run import Run, TrainingPhase
 from grpo_lab.training.advantages import advantages

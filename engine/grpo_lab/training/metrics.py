@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from grpo_lab.envs.contract import Environment
-from grpo_lab.evaluation.missing import ScoresSeen
+from grpo_lab.evaluation.trials import ScoresSeen
 from grpo_lab.rewards.registry import BUILT_IN
 from grpo_lab.rollouts.collector import Group, Turn
 from grpo_lab.rollouts.records import reply_hash

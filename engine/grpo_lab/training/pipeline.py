@@ -20,8 +20,7 @@ from grpo_lab.models.all_weights import load_like, save_weights, with_all_weight
 from grpo_lab.models.download import local_folder
 from grpo_lab.models.loading import load_for_run
 from grpo_lab.models.policy import Policy
-from grpo_lab.rollouts.actors import Actors
-from grpo_lab.rollouts.model_actor import model_actor
+from grpo_lab.rollouts.model_actor import Actors, model_actor
 from grpo_lab.rollouts.task import Task
 from grpo_lab.rollouts.unsloth_policy import UnslothSampler, load_with_unsloth
 from grpo_lab.rollouts.vllm_sampler import attach_vllm

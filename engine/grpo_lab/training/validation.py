@@ -9,8 +9,8 @@ from typing import Any
 from grpo_lab.config.sections import Eval
 from grpo_lab.core.files import append_record, read_records, rewind_log
 from grpo_lab.evaluation.held_out import HeldOut, usable_size
-from grpo_lab.evaluation.missing import ScoresSeen
 from grpo_lab.evaluation.statistics import difference
+from grpo_lab.evaluation.trials import ScoresSeen
 from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.lineage import inherited_rows
 from grpo_lab.runs.run import Run

@@ -7,19 +7,18 @@ import gradio as gr
 from grpo_lab.inference.client import Inference
 from grpo_lab.runs.store import RunStore
 from grpo_lab_ui.web.api import add_endpoints
-from grpo_lab_ui.web.context import run_choices
-from grpo_lab_ui.web.layout import Page, lay_out
+from grpo_lab_ui.web.context import Page, lay_out, run_choices
 from grpo_lab_ui.web.tabs import chat, evaluate, monitor, play, publish, runs, train
 from grpo_lab_ui.web.visitors.identity import has_sign_in
 
 TABS = {
-    "Train": train,
-    "Monitor": monitor,
-    "Evaluate": evaluate,
-    "Chat": chat,
-    "Play": play,
-    "Publish": publish,
-    "Runs": runs,
+    "Train": train.build,
+    "Monitor": monitor.build,
+    "Evaluate": evaluate.build,
+    "Chat": chat.build,
+    "Play": play.build,
+    "Publish": publish.build,
+    "Runs": runs.build,
 }
 KEEP_IN_ADDRESS = """(value) => {
   const address = new URL(location);

@@ -25,7 +25,7 @@ class Picker:
             self.run = gr.Dropdown([], label="From run", allow_custom_value=True, min_width=200, scale=3)
         followed = gr.State()
         own = [self.run, self.which]
-        context.refreshes[tab.label].draws(self._follow, [context.selected, followed, *own], [*own, followed])
+        context.refreshes[tab.label].listen(self._follow, [context.selected, followed, *own], [*own, followed])
         self.run.input(self._offer, [context.selected, *own], self.which, trigger_mode="always_last", **context.QUIET)
         # A run in progress keeps adding checkpoints.
         self.which.focus(

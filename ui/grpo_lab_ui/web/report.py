@@ -8,9 +8,8 @@ from pathlib import Path
 from grpo_lab.config.loading import to_toml, without_local_paths
 from grpo_lab.core.errors import InputError
 from grpo_lab.diagnosis.findings import findings_of
-from grpo_lab.evaluation.breakdown import MAX_SLICES, column_names
+from grpo_lab.evaluation.breakdown import MAX_SLICES, column_names, write_csv
 from grpo_lab.evaluation.result import Evaluation
-from grpo_lab.evaluation.spreadsheet import write_csv
 from grpo_lab.evaluation.stored import Rows, read_rows
 from grpo_lab.runs.curves import Chart, charts_of
 from grpo_lab.runs.provenance import check_unchanged

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from grpo_lab.models.fast.attention import run_backbone, text_inputs
 from grpo_lab.models.fast.compiling import fused
-from grpo_lab.models.fast.prefill import prefill
-from grpo_lab.models.fast.prefix_cache import PrefixCache
+from grpo_lab.models.fast.prefix_cache import PrefixCache, prefill
 from grpo_lab.models.fast.prefix_tree import shared_opening
 from grpo_lab.models.fast.projection import projection
 from grpo_lab.models.policy import Policy

@@ -1,4 +1,7 @@
-"""Linear layers that share an input, with their LoRA updates, as three products in all."""
+"""Linear layers that share an input, with their LoRA updates, as three matrix products in all.
+
+Frozen weights are stacked once, and on a CPU also packed for oneDNN.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,12 +19,56 @@ from grpo_lab.models.devices import total_memory
 PACKED_MEMORY_SHARE = 0.1  # and as much again for the backward pass
 USUAL_ROWS = 16  # a hint for oneDNN's layout
 
-_prepared = WeakTensorKeyDictionary()
+_prepared = WeakTensorKeyDictionary()  # by the first layer's weight, then by the number of layers
 Projection = Callable[[Tensor], Tensor]
+
+
+def projection(dtype: torch.dtype, *modules: Any) -> Projection:
+    """From [tokens, inputs] to the modules' outputs side by side."""
+    adapted = [is_plain_lora(module) for module in modules]
+    bases = [module.base_layer if is_lora else module for module, is_lora in zip(modules, adapted, strict=True)]
+    base = frozen_product(bases) if all(map(is_frozen, bases)) else _side_by_side(bases)
+    if not any(adapted):
+        return base
+    downs, ups = [], []
+    for module, is_lora in zip(modules, adapted, strict=True):
+        if is_lora:
+            (name,) = module.active_adapters
+            downs.append(module.lora_A[name].weight)
+            ups.append(module.lora_B[name].weight * module.scaling[name])
+        else:
+            ups.append(module.weight.new_zeros(module.out_features, 0, dtype=torch.float32))
+    down, up = (torch.cat(downs), torch.block_diag(*ups)) if len(ups) > 1 else (downs[0], ups[0])
+    return _Adapted(base, down.to(dtype).T, up.to(dtype).T.contiguous())  # PEFT casts the larger activations
+
+
+def is_plain_lora(module: nn.Module) -> bool:
+    """Others, such as DoRA, run through PEFT's own forward."""
+    if not isinstance(module, lora.LoraLayer) or not module.lora_A or module.lora_variant:
+        return False
+    return not (module.disable_adapters or module.merged or any(module.lora_bias.values()))
 
 
 def is_frozen(module: nn.Module) -> bool:
     return type(module) is nn.Linear and not module.weight.requires_grad and not module._forward_pre_hooks
+
+
+def _side_by_side(modules: list[nn.Module]) -> Projection:
+    # Always a new tensor: bitsandbytes returns a view that cannot be added to in place.
+    return lambda x: torch.cat([module(x) for module in modules], dim=1)
+
+
+@dataclass(frozen=True)
+class _Adapted:
+    base: Projection
+    down: Tensor  # [inputs, rank]
+    up: Tensor  # [rank, outputs]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.is_cpu and torch.compiler.is_compiling():  # as sums, these small products join the loops around them
+            hidden = (x[:, None].float() * self.down.T).sum(dim=2)
+            return (self.base(x) + (hidden[:, :, None] * self.up).sum(dim=1)).to(x.dtype)
+        return self.base(x).addmm_(x @ self.down, self.up)
 
 
 def frozen_product(linears: Sequence[Any]) -> "_Stacked | _Packed":
@@ -39,8 +86,9 @@ def _should_pack(linears: Sequence[Any]) -> bool:
     # ONEDNN_MAX_CPU_ISA can deny oneDNN what the CPU has.
     has_bf16 = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     suits = {torch.float32: torch.cpu._is_avx2_supported(), torch.bfloat16: has_bf16}
-    products = [product for by_count in list(_prepared.values()) for product in list(by_count.values())]
-    packed = sum(each.nbytes for each in products if isinstance(each, _Packed))
+    packed = 0
+    for by_count in list(_prepared.values()):
+        packed += sum(each.nbytes for each in list(by_count.values()) if isinstance(each, _Packed))
     needed = sum(each.weight.nbytes for each in linears)
     return suits.get(weight.dtype, False) and packed + needed <= PACKED_MEMORY_SHARE * total_memory(weight.device)
 
@@ -100,47 +148,3 @@ def _multiply(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
 torch.library.define("grpo_lab::multiply", "(Tensor x, Tensor packed, Tensor? bias) -> Tensor")
 torch.library.impl("grpo_lab::multiply", "default", _multiply)
 torch.library.register_fake("grpo_lab::multiply", lambda x, packed, _: x.new_empty(x.shape[0], packed.shape[0]))
-
-
-@dataclass(frozen=True)
-class _Adapted:
-    base: Projection
-    down: Tensor  # [inputs, rank]
-    up: Tensor  # [rank, outputs]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.is_cpu and torch.compiler.is_compiling():  # as sums, these small products join the loops around them
-            hidden = (x[:, None].float() * self.down.T).sum(dim=2)
-            return (self.base(x) + (hidden[:, :, None] * self.up).sum(dim=1)).to(x.dtype)
-        return self.base(x).addmm_(x @ self.down, self.up)
-
-
-def projection(dtype: torch.dtype, *modules: Any) -> Projection:
-    """From [tokens, inputs] to the modules' outputs side by side."""
-    adapted = [is_plain_lora(module) for module in modules]
-    bases = [module.base_layer if is_lora else module for module, is_lora in zip(modules, adapted, strict=True)]
-    base = frozen_product(bases) if all(map(is_frozen, bases)) else _side_by_side(bases)
-    if not any(adapted):
-        return base
-    downs, ups = [], []
-    for module, is_lora in zip(modules, adapted, strict=True):
-        if is_lora:
-            (name,) = module.active_adapters
-            downs.append(module.lora_A[name].weight)
-            ups.append(module.lora_B[name].weight * module.scaling[name])
-        else:
-            ups.append(module.weight.new_zeros(module.out_features, 0, dtype=torch.float32))
-    down, up = (torch.cat(downs), torch.block_diag(*ups)) if len(ups) > 1 else (downs[0], ups[0])
-    return _Adapted(base, down.to(dtype).T, up.to(dtype).T.contiguous())  # PEFT casts the larger activations
-
-
-def _side_by_side(modules: list[nn.Module]) -> Projection:
-    # Always a new tensor: bitsandbytes returns a view that cannot be added to in place.
-    return lambda x: torch.cat([module(x) for module in modules], dim=1)
-
-
-def is_plain_lora(module: nn.Module) -> bool:
-    """Others, such as DoRA, run through PEFT's own forward."""
-    if not isinstance(module, lora.LoraLayer) or not module.lora_A or module.lora_variant:
-        return False
-    return not (module.disable_adapters or module.merged or any(module.lora_bias.values()))

@@ -82,7 +82,7 @@ def build(context: Context, tab: gr.Tab) -> None:
                 action(context.store.get(run_id))
             except LabError:
                 gr.Warning("The run has changed in the meantime.")
-            return refresh.given()
+            return refresh.trigger()
 
         return act
 
@@ -90,8 +90,8 @@ def build(context: Context, tab: gr.Tab) -> None:
         found = findings_of(run) if (run := context.find(run_id)) else []
         return context.clone(run_id, {key: value for finding in found for key, value in finding.changes.items()})
 
-    refresh.give_every(REFRESH_SECONDS)
-    refresh.draws(redraw, [context.selected, drawn], outputs)
+    refresh.trigger_every(REFRESH_SECONDS)
+    refresh.listen(redraw, [context.selected, drawn], outputs)
     stop.click(acting(Run.stop), context.selected, refresh.signal, **context.QUIET)
     resume.click(acting(Run.resume), context.selected, refresh.signal, **context.QUIET)
     edit.click(

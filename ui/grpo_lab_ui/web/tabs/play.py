@@ -122,4 +122,4 @@ def build(context: Context, tab: gr.Tab) -> None:
     finish.click(partial(advance, None, False), inputs, outputs, **context.QUIET)
     restart.click(partial(advance, 0, True), inputs, outputs, **context.QUIET)
     changes = [episode.change, versus.input, reveal.change, *(control.change for control in choosers)]
-    context.refreshes[tab.label].draws(partial(advance, 0, False), inputs, outputs, also_on=changes)
+    context.refreshes[tab.label].listen(partial(advance, 0, False), inputs, outputs, also_on=changes)

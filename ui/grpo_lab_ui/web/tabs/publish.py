@@ -83,7 +83,7 @@ class _Publish:
         context, quiet = self.context, self.context.QUIET
         chosen = {context.selected, self.checkpoint, self.merged}
         shown = [self.outcome, self.replace, *self.buttons]
-        context.refreshes[self.tab.label].draws(
+        context.refreshes[self.tab.label].listen(
             self._describe,
             {*chosen, self.repo, self.suggested},
             [*shown, self.summary, self.checkpoint, self.merged, self.repo, self.suggested],

@@ -9,9 +9,9 @@ import gradio as gr
 from grpo_lab.core.errors import LabError
 from grpo_lab.evaluation.stored import stored_evaluation
 from grpo_lab.runs.curves import LAYER_COLOURS, layer_colours, overlaid_charts
-from grpo_lab.runs.published import is_published, set_published
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.status import phase_and_count
+from grpo_lab.runs.store import is_published, set_published
 from grpo_lab.runs.sweeps import differing_settings
 from grpo_lab_ui.web.charts import charts_component, charts_value
 from grpo_lab_ui.web.context import Context, run_choices
@@ -88,14 +88,14 @@ def build(context: Context, tab: gr.Tab) -> None:
     def publish(run_id: str | None, wanted: bool) -> dict[Any, Any]:
         if run := context.find(run_id):
             set_published(run, wanted)
-        return refresh.given()
+        return refresh.trigger()
 
     def rename_run(run_id: str | None, text: str) -> dict[Any, Any]:
         try:
             context.store.get(run_id or "").rename(text)
         except LabError as error:
             gr.Warning(escape(str(error)))
-        return refresh.given() | {context.selected: gr.update(choices=run_choices(context.store))}
+        return refresh.trigger() | {context.selected: gr.update(choices=run_choices(context.store))}
 
     def ask(run_id: str | None) -> dict[Any, Any]:
         """Only an answer takes the question away."""
@@ -111,15 +111,15 @@ def build(context: Context, tab: gr.Tab) -> None:
             return calm | {problem: note(str(error), "bad")}
         choices = run_choices(context.store)
         newest = {"value": choices[0][1] if choices else None} if selected == run_id else {}
-        return calm | refresh.given() | {context.selected: gr.update(choices=choices, **newest)}
+        return calm | refresh.trigger() | {context.selected: gr.update(choices=choices, **newest)}
 
     def choose(event: gr.EventData) -> Any:
         return gr.update(choices=run_choices(context.store), value=event.id)
 
     selected, quiet = context.selected, context.QUIET
     views = [listing, actions, name, published, overlay, differences, charts, drawn]
-    refresh.give_every(REFRESH_SECONDS)
-    refresh.draws(draw, [selected, overlay, drawn], views, also_on=[overlay.input])
+    refresh.trigger_every(REFRESH_SECONDS)
+    refresh.listen(draw, [selected, overlay, drawn], views, also_on=[overlay.input])
     listing.select(choose, outputs=selected, trigger_mode="always_last", **quiet)
     gr.on([rename.click, name.submit], rename_run, [selected, name], [refresh.signal, selected], **quiet)
     published.input(publish, [selected, published], refresh.signal, trigger_mode="always_last", **quiet)

@@ -13,9 +13,9 @@ from grpo_lab.inference.client import Inference
 from grpo_lab.inference.messages import ChatRequest, PlayersRequest, PlayRequest, Request, SamplePromptRequest
 from grpo_lab.rewards.registry import split_key
 from grpo_lab.runs.choices import ModelChoice, checkpoint_names, choose
-from grpo_lab.runs.published import PublishedRuns
+from grpo_lab.runs.store import PublishedRuns
 from grpo_lab_ui.web.visitors.identity import visitor_key
-from grpo_lab_ui.web.visitors.rate_limit import RateLimit
+from grpo_lab_ui.web.visitors.requests import RateLimit
 
 MAX_PROMPT_CHARACTERS = 8000
 MAX_MOVE_CHARACTERS = 2000

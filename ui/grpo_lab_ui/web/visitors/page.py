@@ -7,18 +7,19 @@ from typing import Any
 import gradio as gr
 from fastapi import FastAPI
 
+from grpo_lab.evaluation.stored import stored_evaluation
 from grpo_lab.inference.client import Inference
-from grpo_lab.runs.published import PublishedRuns
-from grpo_lab.runs.store import RunStore
-from grpo_lab_ui.web.context import Context, run_choices
-from grpo_lab_ui.web.layout import Page, lay_out
+from grpo_lab.runs.curves import charts_of
+from grpo_lab.runs.store import PublishedRuns, RunStore
+from grpo_lab_ui.web.charts import charts_component, charts_value
+from grpo_lab_ui.web.context import Context, Page, lay_out, run_choices
+from grpo_lab_ui.web.evaluation_views import evaluation_view
 from grpo_lab_ui.web.markup import Html, note, tag
-from grpo_lab_ui.web.tabs import chat, play, results
+from grpo_lab_ui.web.tabs import chat, play
 from grpo_lab_ui.web.visitors.identity import has_sign_in, is_owner, signed_in_user
 from grpo_lab_ui.web.visitors.inference import VisitorInference
 from grpo_lab_ui.web.visitors.requests import VISITORS_PATH
 
-TABS = {"Results": results, "Chat": chat, "Play": play}
 THREADS = 16  # apart from the owners', who then never wait for one
 SESSIONS = 1000
 
@@ -45,7 +46,8 @@ def build_visitor_page(store: RunStore, inference: Inference) -> gr.Blocks:
     published = PublishedRuns(store.home)
     with Page() as page:
         greeting = gr.HTML(elem_id="greeting")
-        context = lay_out(TABS, published, VisitorInference(inference, published), for_visitors=True)
+        tabs = {"Results": _build_results, "Chat": chat.build, "Play": play.build}
+        context = lay_out(tabs, published, VisitorInference(inference, published), for_visitors=True)
         nothing = gr.HTML(note("The owner has published no run yet."), visible=False)
 
         def open_page(request: gr.Request) -> dict[Any, Any]:
@@ -73,3 +75,20 @@ def _greeting(user: dict[str, Any] | None) -> Html:
         text = f"Signed in as {user['preferred_username']}, a visitor. To train here, ask to be in GRPO_LAB_USERS."
         link = '<a href="/logout?_target_url=/">Sign out</a>'
     return tag("div", tag("span", text), Html(link), css="note greeting")
+
+
+def _build_results(context: Context, tab: gr.Tab) -> None:
+    """A published run's verdict and curves, without its logs, data or settings."""
+    summary, verdict = gr.HTML(elem_id="status"), gr.HTML(elem_id="verdict")
+    charts = charts_component("charts")
+
+    def show(run_id: str | None) -> tuple[Any, ...]:
+        if (run := context.find(run_id)) is None:
+            return note("Choose a published run at the top."), "", "[]"
+        state, evaluation = run.status().state, stored_evaluation(run)
+        model = context.public_name(run.config.model)
+        headline = f"{run.steps_done():,} GRPO steps of {model} on {run.config.env.name}. Try it in Chat and Play."
+        card = tag("div", tag("p", tag("span", state, css=f"state {state}"), tag("strong", headline)), css="card")
+        return card, evaluation_view(evaluation) if evaluation else "", charts_value(charts_of(run), run.id)
+
+    context.refreshes[tab.label].listen(show, context.selected, [summary, verdict, charts])

@@ -1,6 +1,9 @@
-"""What may be sent to the visitors' page: its own few routes, with small bodies that hold no file."""
+"""What may be sent to the visitors' page, and how often: its own few routes, with small bodies that hold no file."""
 
 import re
+import threading
+import time
+from collections import deque
 from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
@@ -10,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from grpo_lab_ui.web.charts import PLOTLY_JS
 from grpo_lab_ui.web.visitors.identity import visitor_key
-from grpo_lab_ui.web.visitors.rate_limit import RateLimit
 
+WINDOW_SECONDS = 60
 VISITORS_PATH = "/visit"
 MAX_BODY_BYTES = 2**17
 CALLS_A_MINUTE = 600  # one click can be several
@@ -21,6 +24,32 @@ READ_ROUTES = re.compile(
     rf"|/gradio_api/file={re.escape(PLOTLY_JS.as_posix())}"
 )
 CALL_ROUTES = ("/gradio_api/queue/join", "/gradio_api/cancel", "/gradio_api/reset")
+
+
+class RateLimit:
+    """Calls a minute. `in_all` is for everyone together, so it holds against a caller who keeps changing address."""
+
+    def __init__(self, each: int, in_all: int) -> None:
+        self.each, self.in_all = each, in_all
+        self._times: deque[float] = deque()
+        self._callers: deque[str] = deque()
+        self._lock = threading.RLock()
+
+    def has_room(self, caller: str) -> bool:
+        with self._lock:
+            while self._times and self._times[0] <= time.monotonic() - WINDOW_SECONDS:
+                self._times.popleft()
+                self._callers.popleft()
+            return len(self._callers) < self.in_all and self._callers.count(caller) < self.each
+
+    def take(self, caller: str) -> bool:
+        """Counts one, if there is room for it."""
+        with self._lock:
+            has_room = self.has_room(caller)
+            if has_room:
+                self._times.append(time.monotonic())
+                self._callers.append(caller)
+            return has_room
 
 
 class Call(BaseModel):
@@ -59,7 +88,8 @@ async def _small_body(request: Request) -> bytes | None:
     body = b""
     with suppress(ClientDisconnect):
         async for chunk in request.stream():
-            if len(body := body + chunk) > MAX_BODY_BYTES:
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
                 return None
     return body
 

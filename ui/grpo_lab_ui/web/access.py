@@ -1,20 +1,74 @@
-"""Who counts as an owner: on loopback, on any other address, and on a Space."""
+"""Who may use the app: on loopback, on any other address, and on a Space.
 
+Starting a run means running code, so the whole of the main page is for its owners.
+"""
+
+import os
 import secrets
 from abc import ABC, abstractmethod
+from typing import Any
 
+import gradio as gr
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
-from grpo_lab_ui.web.visitors.identity import is_owner, signed_in_user, visitor_key
-from grpo_lab_ui.web.visitors.rate_limit import RateLimit
-from grpo_lab_ui.web.visitors.requests import PAGE_FILES, VISITORS_PATH
+from grpo_lab.runs.store import RunStore
+from grpo_lab_ui.web.visitors.identity import is_owner, on_a_space, signed_in_user, visitor_key
+from grpo_lab_ui.web.visitors.page import serving_visitors
+from grpo_lab_ui.web.visitors.requests import PAGE_FILES, VISITORS_PATH, RateLimit, VisitorRequests
 
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 OWNER = "owner"
 PASSWORD_HEADER = "X-GRPO-Lab-Password"
 GUESSES_A_MINUTE = 10
 LAUNCH_ROUTE = "/gradio_api/startup-events"  # Gradio calls it once, without signing in
+SIGN_IN_ROUTES = ("/login/huggingface", "/login/callback", "/logout")
+
+
+def protect(page: gr.Blocks, store: RunStore, host: str, share: bool) -> dict[str, Any]:
+    """Arguments for the launch of a page from `build_page`."""
+    # Out of the environment, so that no worker, and nobody's reward function, inherits them. Gradio has read its own.
+    password = os.environ.pop("GRPO_LAB_PASSWORD", "")
+    os.environ.pop("OAUTH_CLIENT_SECRET", None)
+    if on_a_space():
+        return _guarded(SpaceSignIn(password), lifespan=serving_visitors(page, store))
+    if host in LOOPBACK and not share:
+        return _guarded(OwnPagesOnly())
+    if password:
+        print(f"Sign in as {OWNER} with the password in GRPO_LAB_PASSWORD.", flush=True)
+    else:
+        password = secrets.token_urlsafe(12)
+        print(f"Sign in as {OWNER} with the password {password}", flush=True)
+    return _guarded(Password()) | {"auth": (OWNER, password), "auth_message": f"GRPO Lab. The username is {OWNER}."}
+
+
+def _guarded(policy: "AccessRule", **app_arguments: Any) -> dict[str, Any]:
+    return {
+        "app_kwargs": {"middleware": [Middleware(Guard, policy)], **app_arguments},
+        "num_workers": 0,  # Gradio's file workers would listen on ports of their own, outside the guard
+    }
+
+
+class Guard:
+    """The one check that every request passes, before Gradio picks a route or a handler."""
+
+    def __init__(self, app: ASGIApp, policy: "AccessRule") -> None:
+        self.app, self.policy = app, policy
+        self.visitors = VisitorRequests(app)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            answer = self.app
+        elif scope["type"] != "http":
+            answer = WebSocketClose()  # neither page uses one
+        elif self.policy.has_visitors and scope["path"].startswith(VISITORS_PATH):
+            answer = self.visitors
+        else:
+            answer = await self.policy.refusal(Request(scope)) or self.app
+        await answer(scope, receive, send)
 
 
 class AccessRule(ABC):
@@ -68,14 +122,10 @@ class SpaceSignIn(AccessRule):
 
     async def refusal(self, request: Request) -> Response | None:
         path = request.scope["path"]
-        if is_owner(signed_in_user(request)) or path in (
-            LAUNCH_ROUTE,
-            "/login/huggingface",
-            "/login/callback",
-            "/logout",
-        ):
+        if is_owner(signed_in_user(request)) or path in (LAUNCH_ROUTE, *SIGN_IN_ROUTES):
             return None
-        if self.password and (given := request.headers.get(PASSWORD_HEADER)):
+        given = request.headers.get(PASSWORD_HEADER)
+        if self.password and given:
             if not self.guesses.has_room(visitor_key(request)):
                 return _too_many_guesses()
             if secrets.compare_digest(given.encode("latin-1"), self.password):
