@@ -8,17 +8,8 @@ if TYPE_CHECKING:
     from grpo_lab.core.errors import LabError
     from grpo_lab.core.images import Image
     from grpo_lab.core.messages import Message, Prompt, Reply, Scores, ToolChat
-    from grpo_lab.envs.contract import (
-        Control,
-        Environment,
-        Episode,
-        Layer,
-        Move,
-        Outcome,
-        Problem,
-        ScriptedPolicy,
-        Split,
-    )
+    from grpo_lab.envs.contract import Environment, Episode, Layer, Outcome, Problem, ScriptedPolicy, Split
+    from grpo_lab.envs.play import Control, Move
 
 __all__ = [
     "Control",
@@ -42,7 +33,7 @@ __all__ = [
     "open_run",
     "train",
 ]
-_MODULES = ("core.errors", "core.images", "core.messages", "envs.contract", "api")  # the lightest first
+_MODULES = ("core.errors", "core.images", "core.messages", "envs.contract", "envs.play", "api")  # the lightest first
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,9 @@ import pytest
 from grpo_lab.config.sections import Decoding
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import Reply
-from grpo_lab.envs.contract import Environment, EnvOptions, Episode, Layer, Outcome, Problem
+from grpo_lab.envs.contract import Episode, Layer, Outcome, Problem
+from grpo_lab.envs.options import EnvOptions
+from grpo_lab.envs.registered import RegisteredEnvironment
 from grpo_lab.envs.registry import ENVIRONMENTS
 from grpo_lab.evaluation.stored import stored_evaluation
 from grpo_lab.models import sampler
@@ -46,7 +48,7 @@ class Talk(Episode):
         return Outcome({"late": float(self.done and " " in self.said[0]), "each": 1.0}, reply.text)
 
 
-class Talks(Environment):
+class Talks(RegisteredEnvironment):
     Options = EnvOptions
     description = ""
     whole_episodes, usual_turns = True, TURNS

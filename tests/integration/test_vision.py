@@ -15,6 +15,7 @@ from grpo_lab.core.errors import InputError
 from grpo_lab.core.images import Image
 from grpo_lab.core.messages import images_of
 from grpo_lab.envs.dataset.pictures import with_images
+from grpo_lab.envs.registered import LoadContext
 from grpo_lab.envs.registry import make_environment
 from grpo_lab.evaluation.stored import read_rows, stored_evaluation
 from grpo_lab.hub.export import export_run
@@ -170,7 +171,7 @@ def test_a_spreadsheet_names_image_files_which_the_run_keeps_and_never_splits(mo
     run = store.create(dataset_config(model, tmp_path / "rows.csv"))
     (tmp_path / "pics").rename(tmp_path / "gone")
     env = make_environment(run.config.env)
-    env.prepare(lambda *_: True, quick=False)
+    env.load(LoadContext())
     seen = {split: {images_of(env.reset(row).observe())[0] for row in rows} for split, rows in env.splits.items()}
     assert sum(map(len, seen.values())) == len(set().union(*seen.values())) == 10 and len(env.splits["test"]) == 6
     assert "needs a model" in train_here(store, run.config).status().failure.cause

@@ -10,7 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from grpo_lab.config.loading import config_from_keys
 from grpo_lab.config.sections import Lora
 from grpo_lab.core.seeds import seeded
-from grpo_lab.envs.contract import Environment, EnvOptions, Episode, Layer, Outcome, Problem
+from grpo_lab.envs.contract import Episode, Layer, Outcome, Problem
+from grpo_lab.envs.options import EnvOptions
+from grpo_lab.envs.registered import RegisteredEnvironment
 from grpo_lab.envs.rhythm import policies, prompt
 from grpo_lab.envs.rhythm.environment import Rhythm
 from grpo_lab.evaluation.held_out import HeldOut
@@ -170,7 +172,7 @@ class SpacesEpisode(Episode):
         return Outcome({"spaces": reply.text.count(" ") / 8, "letters": len(reply.text) / 50}, reply.text)
 
 
-class Spaces(Environment):
+class Spaces(RegisteredEnvironment):
     """Ragged prompts with a shared opening, and rewards that a random model's replies already differ on."""
 
     Options = EnvOptions

@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 
 from grpo_lab.config.loading import load_config
 from grpo_lab.core.messages import Reply, prompt_text
-from grpo_lab.envs.contract import Problem, weighted_total
+from grpo_lab.envs.contract import Problem
 from grpo_lab.envs.registry import make_environment
 from grpo_lab.envs.rhythm import world
 from grpo_lab.envs.rhythm.policies import random as random_reply
 from grpo_lab.envs.rhythm.prompt import LEVEL_EDGES, TASK, read
 from grpo_lab.envs.rhythm.replies import parse
+from grpo_lab.envs.scores import weighted_total
 from grpo_lab.evaluation.statistics import paired_interval
 from tests.support.tiny import held_out_of
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from grpo_lab.config.loading import config_from_keys
 from grpo_lab.core.messages import Reply, prompt_text
-from grpo_lab.envs.contract import Problem, check_scores, weighted_total
+from grpo_lab.envs.contract import Problem
 from grpo_lab.envs.registry import ENVIRONMENTS
+from grpo_lab.envs.scores import check_scores, weighted_total
 from grpo_lab_ui.web.move_form import MOST_CONTROLS, filled
 from tests.support.tiny import held_out_of
 

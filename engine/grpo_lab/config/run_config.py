@@ -8,7 +8,8 @@ from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, fie
 from grpo_lab.config.sections import LENGTHS, Backend, Curriculum, Eval, Lora, Sampling, Stage, Train, WarmStart
 from grpo_lab.core.errors import ConfigError
 from grpo_lab.core.settings import Settings, setting, suggest
-from grpo_lab.envs.contract import EnvOptions, Layer
+from grpo_lab.envs.contract import Layer
+from grpo_lab.envs.options import EnvOptions
 from grpo_lab.envs.registry import ENVIRONMENTS
 from grpo_lab.rewards.registry import BUILT_IN, LayerOptions, split_key
 from grpo_lab.rewards.scorer import Scorer
@@ -137,7 +138,7 @@ class RunConfig(Settings):
         """For the layers that are not the environment's own."""
         keys = [key for key in self.rewards if split_key(key)[1] not in env_layers]
         # A run of format 1 had no check of its answers, and must still resume.
-        skips_unusable = self.layers.skip_unusable_answers or getattr(self.env, "run_format", None) == 1
+        skips_unusable = self.layers.skip_unusable_answers or self.env.earlier_format == 1
         scorer = Scorer(keys, self.layers, skips_unusable)
         scorer.progress["max_steps"] = self.train.max_steps or 1
         return scorer

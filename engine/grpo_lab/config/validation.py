@@ -12,7 +12,7 @@ from grpo_lab.config.backends import check_backends
 from grpo_lab.config.run_config import MAX_WEIGHT, RunConfig
 from grpo_lab.core.errors import ConfigError, InputError, blaming
 from grpo_lab.core.settings import suggest
-from grpo_lab.envs.contract import Environment
+from grpo_lab.envs.registered import RegisteredEnvironment
 from grpo_lab.envs.registry import make_environment
 from grpo_lab.process.user_code.modules import reward_functions
 from grpo_lab.rewards.registry import BUILT_IN, split_key
@@ -22,7 +22,7 @@ ROWS_NAMED = 10
 
 def validate_config(config: RunConfig) -> RunConfig:
     """The config with what was guessed or declared in code written in, so that the run records it."""
-    if getattr(config.env, "run_format", None):  # a copy of a stored run's settings makes a run of today's format
+    if config.env.earlier_format:  # a copy of a stored run's settings makes a run of today's format
         config = config.model_copy(update={"env": config.env.model_copy(update={"run_format": None})})
     check_sources(config)
     check_backends(config)
@@ -38,27 +38,32 @@ def validate_config(config: RunConfig) -> RunConfig:
         for name in config.rewards:
             if name in BUILT_IN and name not in env.layers:
                 getattr(config.layers, name).check_options()
-        check_gaps(config, env)
+        check_environment(config, env)
     check_curriculum(config)
     return config
 
 
-def check_gaps(config: RunConfig, env: Environment) -> None:
-    """Refuse a warm start with nothing to imitate, and a layer with nothing, or nothing readable, to compare."""
-    gaps, tasks = env.gaps(), env.task_names()
+def check_environment(config: RunConfig, env: RegisteredEnvironment) -> None:
+    """Refuse an unknown task, a warm start with nothing to imitate, and a layer with no answer to compare with."""
+    tasks = env.task_names()
     for name in config.sampling.by_task or {}:
         if tasks is not None and name not in tasks:
             hint = suggest(name, tasks) if tasks else "It is not a mix of tasks."
             raise ConfigError({"sampling.by_task": f"the environment has no task {name!r}. {hint}"})
-    if config.warm_start.steps and "demonstrations" in gaps:
-        raise ConfigError({"warm_start.steps": f"needs demonstrations. {gaps['demonstrations']}, or set this to 0."})
-    for key in config.rewards:
-        if key in BUILT_IN and BUILT_IN[key].needs_answer and key not in env.layers and "answers" in gaps:
-            raise ConfigError({f"rewards.{key}": f"compares replies with an answer. {gaps['answers']}."})
+    if config.warm_start.steps:
+        reason = env.why_no_demonstrations()
+        if reason:
+            raise ConfigError({"warm_start.steps": f"needs demonstrations. {reason}, or set this to 0."})
+    comparing = [key for key in config.rewards if key in BUILT_IN and BUILT_IN[key].needs_answer]
+    comparing = [key for key in comparing if key not in env.layers]
+    if comparing:  # only then, as finding out may play episodes
+        reason = env.why_no_answers()
+        if reason:
+            raise ConfigError({f"rewards.{comparing[0]}": f"compares replies with an answer. {reason}."})
     check_answers(config, env)
 
 
-def check_answers(config: RunConfig, env: Environment) -> None:
+def check_answers(config: RunConfig, env: RegisteredEnvironment) -> None:
     """Refuse rows whose answer a layer cannot score, which would otherwise end the run when it reached them."""
     answers = env.answers()
     with closing(config.make_scorer(env.layers)) as scorer:

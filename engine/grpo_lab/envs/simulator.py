@@ -6,12 +6,13 @@ from typing import Any
 
 from grpo_lab.core.messages import Reply
 from grpo_lab.core.seeds import seeded
-from grpo_lab.envs.contract import FIRST_SEED, Environment, Episode, Problem, Split
+from grpo_lab.envs.contract import FIRST_SEED, Episode, Problem, Split
+from grpo_lab.envs.registered import RegisteredEnvironment
 
 SKILL = (0.7, 1.0)  # the share of a mixed player's moves that are the heuristic's
 
 
-class Simulator(Environment):
+class Simulator(RegisteredEnvironment):
     """Its episodes hold nothing that a step changes in place, and it has `heuristic` and `random` policies."""
 
     def __init__(self, options: Any) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import Reply
-from grpo_lab.envs.contract import Episode, weighted_total
+from grpo_lab.envs.contract import Episode
+from grpo_lab.envs.scores import weighted_total
 from grpo_lab.rollouts.collector import Request, Response, take_turns
 from grpo_lab.rollouts.task import Task
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from pydantic import BaseModel
 
 from grpo_lab.core.messages import Scores
-from grpo_lab.envs.contract import weighted_total
+from grpo_lab.envs.scores import weighted_total
 from grpo_lab.evaluation.statistics import pass_at
 
 

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from grpo_lab.core.importing import importing
 from grpo_lab.core.messages import Reply, as_text, images_of, prompt_text
 from grpo_lab.diagnosis.preview import preview
 from grpo_lab.envs.contract import Episode, Problem
+from grpo_lab.envs.play import Move, moves_of, picture_of
 from grpo_lab.evaluation.held_out import HeldOut
 from grpo_lab.inference.messages import (
     BenchRequest,
@@ -116,13 +117,15 @@ def _play(task: Task, request: PlayRequest, training: bool, send: Send) -> None:
         raise InputError("This environment ignores seeds, so it cannot be stepped. Restart, then play to the end.")
 
     def watch(episode: Episode, turn: Turn | None) -> None:
-        seen = None if episode.done else episode.observe()
-        prompt, images = (
-            (None, []) if seen is None else (prompt_text(seen), [each.thumbnail() for each in images_of(seen)])
-        )
+        prompt, images = None, []
+        moves: Sequence[Move] = ()
+        if not episode.done:
+            seen = episode.observe()
+            prompt = prompt_text(seen)
+            images = [image.thumbnail() for image in images_of(seen)]
+            moves = moves_of(episode)
         played = turn and (turn.response.reply, turn.outcome)
-        moves = () if episode.done else episode.moves()
-        send(Scene(played, prompt, episode.picture(reveal=False), episode.picture(reveal=True), moves, images))
+        send(Scene(played, prompt, picture_of(episode, reveal=False), picture_of(episode, reveal=True), moves, images))
 
     seed = _held_out(task, request.episode).seed
     steps = 0 if request.player is None else request.steps

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.config.sections import Decoding
 from grpo_lab.core.messages import Prompt, Reply
-from grpo_lab.envs.contract import Move, Outcome
+from grpo_lab.envs.contract import Outcome
+from grpo_lab.envs.play import Move
 from grpo_lab.evaluation.comparison import Comparison
 from grpo_lab.runs.choices import ModelChoice
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import Prompt, Reply, Scores
 from grpo_lab.core.seeds import derive_seed
-from grpo_lab.envs.contract import Environment, Episode, Outcome, Problem, ScriptedPolicy, check_scores, weighted_total
+from grpo_lab.envs.contract import Environment, Episode, Outcome, Problem, ScriptedPolicy
+from grpo_lab.envs.scores import check_scores, weighted_total
 from grpo_lab.rewards.sample import Sample
 from grpo_lab.rollouts.task import Task
 
@@ -158,7 +159,7 @@ def take_turns(task: Task, requests: Sequence[Request], responses: Sequence[Resp
             ids,
             answer=episode.answer,
             columns=episode.columns or {},
-            prompt_was_text=episode.prompt_was_text,
+            prompt_was_text=task.env.prompt_was_text(episode),
             group=group,
             choices=episode.choices,
             tools=task.tools_of(prompt),

@@ -10,7 +10,7 @@ from grpo_lab.config.sections import Stage
 from grpo_lab.core.importing import importing
 from grpo_lab.core.messages import Prompt, Reply, ToolChat, images_of, messages_of
 from grpo_lab.envs.contract import Problem
-from grpo_lab.envs.dataset.environment import Dataset
+from grpo_lab.envs.registered import LoadContext
 from grpo_lab.envs.registry import make_environment
 from grpo_lab.rewards.replies import ParsedReply, parse_reply, parse_with_template, with_think_tags
 from grpo_lab.rewards.tool_calls import Tools
@@ -39,12 +39,10 @@ class Task:
         self.scorer = self.config.make_scorer(self.env.layers)
         self.notes: list[str] = []
         self._roles_seen: set[tuple[tuple[str, bool], ...]] = set()
-        if isinstance(self.env, Dataset):
-            self.env.write_answer = self.scorer.write_answer
 
     def prepare(self, quick: bool = False) -> Self:
         """Load the data or check the environment. `quick` reads only enough for a preview."""
-        self.notes = self.env.prepare(self._fits, quick)
+        self.notes = self.env.load(LoadContext(quick, self._fits, self.scorer.write_answer))
         return self
 
     def trains_on_episodes(self, stage: Stage | None = None) -> bool:
@@ -72,8 +70,8 @@ class Task:
     def complete_scripted_reply(self, reply: Reply, prompt: Prompt) -> tuple[Reply, list[int]]:
         """A reply that no model wrote, with any tag that the template opens, and its tokens if a layer reads them."""
         ids = self.encoder.encode_reply(reply.text) if self.scorer.needs_tokens else []
-        free = self.env.tokens_that_matter
-        if free and reply.token_count is None and len(reply.text.encode(errors="replace")) >= free:
+        limit = self.env.count_tokens_from
+        if limit and reply.token_count is None and len(reply.text.encode(errors="replace")) >= limit:
             reply = Reply(reply.text, len(self.encoder.encode_reply(reply.text)), reply.finished)
         first_tag = re.search(r"<(/?)\w+>", with_think_tags(reply.text))
         if first_tag and first_tag[1] and self.scorer.sandboxes:

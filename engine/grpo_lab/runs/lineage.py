@@ -11,7 +11,8 @@ from pathlib import Path
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.core.errors import DiskFull
 from grpo_lab.core.files import atomically
-from grpo_lab.envs.contract import Environment, Problem
+from grpo_lab.envs.contract import Problem
+from grpo_lab.envs.registered import LoadContext, RegisteredEnvironment
 from grpo_lab.envs.registry import ENVIRONMENTS, make_environment
 from grpo_lab.process.sandbox import Sandbox
 from grpo_lab.runs.run import Run
@@ -22,7 +23,7 @@ HASH_BYTES = 8
 READING_SECONDS = 1800
 
 
-def row_hashes(env: Environment, problem: Problem) -> set[bytes]:
+def row_hashes(env: RegisteredEnvironment, problem: Problem) -> set[bytes]:
     texts = (identity.encode(errors="replace") for identity in env.identities(problem))
     return {hashlib.blake2b(text, digest_size=HASH_BYTES).digest() for text in texts}
 
@@ -62,7 +63,7 @@ def inherited_rows(run: Run) -> set[bytes]:
 
 def recorded_for(config: RunConfig) -> set[bytes]:
     """What a stored run inherited, found from its config: its data is in its folder, unless that is on the Hub."""
-    if getattr(config.env, "run_format", None):  # it goes on with the problems that it began with
+    if config.env.earlier_format:  # it goes on with the problems that it began with
         return set()
     own = run_holding(getattr(config.env, "path", None))
     files = [own.folder / INHERITED] if own else [parent.folder / TRAINED for parent in _parents(config)]
@@ -76,7 +77,7 @@ def trained_rows(run: Run) -> set[bytes]:
     rows = inherited_rows(run)
     for config in _at_each_level(run.config) if _has_rows(run.config) else ():
         with closing(make_environment(config.env)) as env:
-            env.prepare(fits=lambda prompt, limit: True, quick=False)
+            env.load(LoadContext())
             for index in range(env.train_size):
                 rows |= row_hashes(env, env.problem("train", index))
     if rows:
@@ -102,7 +103,7 @@ def _parents(config: RunConfig) -> list[Run]:
 
 
 def _has_rows(config: RunConfig) -> bool:
-    has_identities = ENVIRONMENTS[config.env.name].identities is not Environment.identities
+    has_identities = ENVIRONMENTS[config.env.name].identities is not RegisteredEnvironment.identities
     return has_identities and bool(getattr(config.env, "path", None))
 
 

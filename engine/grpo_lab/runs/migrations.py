@@ -9,7 +9,7 @@ from pathlib import Path
 
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.core.files import atomically
-from grpo_lab.envs.dataset.options import RowsOptions
+from grpo_lab.envs.options import RowsOptions
 
 RENAMED_IMPORTS = [
     (rb"\bfrom engine(?:\.envs)? import (contract|images) as\b", rb"import grpo_lab as"),

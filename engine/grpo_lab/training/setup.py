@@ -5,7 +5,7 @@ from peft import LoraConfig, PeftConfig
 
 from grpo_lab.config.backends import FANCY_ADAPTERS, IMAGES, check_backends, chosen_sampler, refuse_if_lacking
 from grpo_lab.config.run_config import RunConfig
-from grpo_lab.config.validation import check_gaps
+from grpo_lab.config.validation import check_environment
 from grpo_lab.evaluation.held_out import evaluation_size
 from grpo_lab.models.download import local_folder
 from grpo_lab.models.loading import check_stored_quantization, load_for_run, needs_four_bits
@@ -31,7 +31,7 @@ def load_for(reporter: Reporter, task: Task) -> Policy:
     config = reporter.run.config
     check_backends(config)  # again, as a run may be resumed on another machine
     task.prepare()
-    check_gaps(config, task.env)
+    check_environment(config, task.env)
     too_few = config.eval.episodes and not evaluation_size(task)
     reporter.record_notes([*task.notes, *(["Too few rows are held out to evaluate on."] if too_few else [])])
     base = load_for_run(reporter.run)

@@ -2,9 +2,8 @@
 
 from random import Random
 
-from openenv.core.env_server import Environment, State
-
 from models import Move, View
+from openenv.core.env_server import Environment, State
 
 
 class Doors(Environment):

@@ -6,13 +6,12 @@ import uvicorn
 from doors import Doors
 from fastapi import FastAPI
 from fastmcp import FastMCP
+from models import Move, View
 from openenv.core.env_server import Observation, State, create_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 from signs import Catalogued, Listed
 from starlette.responses import Response
-
-from models import Move, View
 
 
 class Seedless(Doors):

@@ -1,8 +1,7 @@
 """Environments that take no seed, and are told which task to set."""
 
-from openenv.core.env_server import Environment, State
-
 from models import Move, View
+from openenv.core.env_server import Environment, State
 
 
 class Listed(Environment):

@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from grpo_lab.envs.contract import Move
+from grpo_lab.envs.play import Move
 
 MOST_CONTROLS = 4
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from grpo_lab.core.messages import Reply
-from grpo_lab.envs.contract import Outcome, weighted_total
+from grpo_lab.envs.contract import Outcome
+from grpo_lab.envs.scores import weighted_total
 from grpo_lab.inference.messages import Scene
 from grpo_lab_ui.web.markup import Html, layer_labels, policy_label, prompt_box, reply_cell, score_cell, table, tag
 

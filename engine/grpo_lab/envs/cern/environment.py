@@ -10,7 +10,8 @@ from grpo_lab.envs.cern.episode import Search
 from grpo_lab.envs.cern.lab import MAX_STEPS, Lab
 from grpo_lab.envs.cern.policies import POLICIES
 from grpo_lab.envs.cern.world import CHANNELS, LEVELS, make_world
-from grpo_lab.envs.contract import EnvOptions, Layer, Outcome, Problem, ScriptedPolicy
+from grpo_lab.envs.contract import Layer, Outcome, Problem, ScriptedPolicy
+from grpo_lab.envs.options import EnvOptions
 from grpo_lab.envs.simulator import Simulator
 
 

@@ -9,7 +9,8 @@ from grpo_lab.envs.cern.actions import ACTIONS, CONCLUSIONS, Action, Range, pars
 from grpo_lab.envs.cern.lab import BUDGET, MAX_STEPS, Lab, perform
 from grpo_lab.envs.cern.picture import draw
 from grpo_lab.envs.cern.scoring import UNPROVEN, judge
-from grpo_lab.envs.contract import Control, Episode, Move, Outcome
+from grpo_lab.envs.contract import Episode, Outcome
+from grpo_lab.envs.play import Control, Move
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """A table of prompts as an environment of one step."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from html import escape
@@ -10,18 +10,8 @@ from random import Random
 from typing import Any
 
 from grpo_lab.core.errors import InputError, blaming
-from grpo_lab.core.messages import Answer, Prompt, Reply, ToolChat, as_text
-from grpo_lab.envs.contract import (
-    Environment,
-    Episode,
-    Fits,
-    KnownAnswer,
-    Layer,
-    Outcome,
-    Problem,
-    ScriptedPolicy,
-    Split,
-)
+from grpo_lab.core.messages import Prompt, Reply, ToolChat, as_text
+from grpo_lab.envs.contract import Episode, Layer, Outcome, Problem, ScriptedPolicy, Split
 from grpo_lab.envs.dataset.columns import PROMPT_NAMES, Columns, column_names
 from grpo_lab.envs.dataset.examples import Example, ExampleReader, with_nested_columns
 from grpo_lab.envs.dataset.loading import PREVIEW_ROWS, Source, load, read_rows, read_sources, side_files
@@ -29,8 +19,8 @@ from grpo_lab.envs.dataset.options import NONE, DatasetOptions
 from grpo_lab.envs.dataset.pictures import IMAGE_NAMES
 from grpo_lab.envs.dataset.splitting import twin_key
 from grpo_lab.envs.dataset.tables import newest_revision
+from grpo_lab.envs.registered import KnownAnswer, LoadContext, RegisteredEnvironment
 from grpo_lab.rewards.extraction import final_answer
-from grpo_lab.rewards.tool_calls import Tools
 
 ROWS_SHOWN = 5
 COMMON_ANSWERS = 5
@@ -45,7 +35,7 @@ class Question(Episode):
 
     def __init__(self, example: Example) -> None:
         self.example = example
-        self.answer, self.columns, self.prompt_was_text = example.answer, example.row, example.prompt_was_text
+        self.answer, self.columns = example.answer, example.row
         self.task, self.choices = example.task, example.choices
 
     def observe(self) -> Prompt:
@@ -59,7 +49,7 @@ class Question(Episode):
         return f"<p>Answer: {escape(as_text(self.answer))}</p>" if reveal and self.answer is not None else ""
 
 
-class Dataset(Environment):
+class Dataset(RegisteredEnvironment):
     Options = DatasetOptions
     options: DatasetOptions
     description = "Your own prompts, from a file or the Hub."
@@ -69,8 +59,7 @@ class Dataset(Environment):
         super().__init__(options)
         self.examples: list[Example] = []
         self.splits: dict[Split, list[int]] = {}
-        # An answer as a right reply. Only the layers know whether a list is one answer or several, so a task sets this.
-        self.write_answer: Callable[[Answer, Tools], str] = lambda answer, tools: as_text(answer)
+        self.context = LoadContext()
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -98,19 +87,26 @@ class Dataset(Environment):
         asked = (each for each in self._known_examples() if each.prompt is not None)
         return [KnownAnswer(each.place, each.answer, each.choices) for each in asked if each.answer is not None]
 
-    def gaps(self) -> Mapping[str, str]:
-        examples, gaps = self._known_examples(), {}
-        if not examples:
-            return {}
-        # A column that is empty in the first rows may be filled further down.
-        is_sample = not self.examples and len(examples) >= PREVIEW_ROWS
-        answer_column = None if self.options.answer_column == NONE else self.options.answer_column
-        if all(each.answer is None for each in examples) and not (is_sample and answer_column):
-            choose = f"Choose an answer column from: {', '.join(examples[0].row)}"
-            gaps["answers"] = f"The column {answer_column} is empty" if answer_column else choose
-        if not any(each.demonstration for each in examples) and not (is_sample and self.options.demonstration_column):
-            gaps["demonstrations"] = "Choose a demonstration column"
-        return gaps
+    def why_no_answers(self) -> str | None:
+        examples = self._known_examples()
+        if not examples or any(each.answer is not None for each in examples):
+            return None
+        column = self.options.answer_column
+        if not column or column == NONE:
+            return f"Choose an answer column from: {', '.join(examples[0].row)}"
+        return None if self._has_unread_rows() else f"The column {column} is empty"
+
+    def why_no_demonstrations(self) -> str | None:
+        examples = self._known_examples()
+        if not examples or any(each.demonstration for each in examples):
+            return None
+        if self.options.demonstration_column and self._has_unread_rows():
+            return None
+        return "Choose a demonstration column"
+
+    def _has_unread_rows(self) -> bool:
+        """A column that is empty in the first rows may be filled further down."""
+        return not self.examples and len(self._known_examples()) >= PREVIEW_ROWS
 
     @classmethod
     def side_files(cls, options: DatasetOptions) -> Sequence[Path]:
@@ -128,8 +124,10 @@ class Dataset(Environment):
         names = column_names(rows)
         return [names, *([_shown(name, row.get(name)) for name in names] for row in rows)]
 
-    def prepare(self, fits: Fits, quick: bool) -> list[str]:
-        self.examples, self.splits, notes = load(self.options, fits, PREVIEW_ROWS if quick else None)
+    def load(self, context: LoadContext) -> list[str]:
+        self.context = context
+        limit = PREVIEW_ROWS if context.quick else None
+        self.examples, self.splits, notes = load(self.options, context.fits, limit)
         return notes
 
     @property
@@ -150,6 +148,9 @@ class Dataset(Environment):
 
     def reset(self, seed: int) -> Question:
         return Question(self.examples[seed])
+
+    def prompt_was_text(self, episode: Question) -> bool:
+        return episode.example.prompt_was_text
 
     def episode_from_row(self, row: Mapping[str, Any]) -> Question:
         """The line's own columns fix the problem, and it needs only those that its layers read."""
@@ -196,7 +197,7 @@ class Dataset(Environment):
 
     def _right_reply(self, example: Example) -> str:
         tools = example.prompt.tools if isinstance(example.prompt, ToolChat) else self.options.tools or ()
-        return "" if example.answer is None else self.write_answer(example.answer, tools)
+        return "" if example.answer is None else self.context.write_answer(example.answer, tools)
 
     def demonstrated(self) -> Sequence[int]:
         return [index for index, row in enumerate(self.splits["train"]) if self.examples[row].demonstration]

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from grpo_lab.core.errors import InputError, blaming
 from grpo_lab.core.messages import as_text
 from grpo_lab.core.settings import suggest
-from grpo_lab.envs.contract import Fits, Split
+from grpo_lab.envs.contract import Split
 from grpo_lab.envs.dataset import format_1
 from grpo_lab.envs.dataset.columns import Columns, known_names
 from grpo_lab.envs.dataset.examples import Example, ExampleReader, unnested
 from grpo_lab.envs.dataset.options import DatasetOptions
 from grpo_lab.envs.dataset.splitting import Keys, split_rows, twin_key
 from grpo_lab.envs.dataset.tables import Row, read_file, read_hub
+from grpo_lab.envs.registered import Fits
 
 PREVIEW_ROWS = 1000
 ANSWERS_FOLDER = "possible_answer"  # BFCL keeps a file's answers there, under the same name

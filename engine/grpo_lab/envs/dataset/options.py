@@ -4,15 +4,9 @@ from typing import Literal
 from pydantic import ValidationInfo, field_validator
 
 from grpo_lab.core.settings import setting
-from grpo_lab.envs.contract import EnvOptions
+from grpo_lab.envs.options import RowsOptions
 
 NONE = "none"  # instead of a column's name, where one would be guessed
-
-
-class RowsOptions(EnvOptions):
-    """Of a task that may read rows."""
-
-    run_format: int | None = None  # no setting: a stored run of an earlier format reads its rows as it always did
 
 
 class DatasetOptions(RowsOptions):

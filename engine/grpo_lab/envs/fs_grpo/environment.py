@@ -3,23 +3,26 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from grpo_lab.core.errors import ConfigError
-from grpo_lab.core.messages import Reply, as_text, prompt_text
+from grpo_lab.core.messages import Prompt, Reply, as_text, prompt_text
 from grpo_lab.core.seeds import seeded
 from grpo_lab.core.settings import setting
-from grpo_lab.envs.contract import Environment, Fits, Layer, Outcome, Problem, ScriptedPolicy, Split
+from grpo_lab.envs.contract import Layer, Outcome, Problem, ScriptedPolicy, Split
 from grpo_lab.envs.dataset.environment import Dataset, Question
-from grpo_lab.envs.dataset.options import DatasetOptions, RowsOptions
+from grpo_lab.envs.dataset.options import DatasetOptions
 from grpo_lab.envs.fs_grpo import formats
 from grpo_lab.envs.fs_grpo.episode import ImageQuestion
 from grpo_lab.envs.fs_grpo.pictures import draw_chart, draw_shapes
 from grpo_lab.envs.fs_grpo.policies import POLICIES
 from grpo_lab.envs.fs_grpo.questions import KINDS, ask, work_out
+from grpo_lab.envs.options import RowsOptions
+from grpo_lab.envs.registered import LoadContext, RegisteredEnvironment
 
 COMMON_ANSWERS = 3
 
@@ -31,14 +34,14 @@ class FormatSelectionOptions(RowsOptions):
     train_pictures: int = setting(2000, "Training pictures", "Built-in ones.", ge=1, le=10**6)
 
 
-class FormatSelection(Environment):
+class FormatSelection(RegisteredEnvironment):
     """The same layers over the built-in pictures, or over a dataset."""
 
     Options = FormatSelectionOptions
     options: FormatSelectionOptions
     description = "Answer a question about an image in the cheapest format that works."
     reply_hint = formats.INSTRUCTION
-    tokens_that_matter = formats.FREE_TOKENS
+    count_tokens_from = formats.FREE_TOKENS
 
     def __init__(self, options: FormatSelectionOptions) -> None:
         super().__init__(options)
@@ -115,19 +118,26 @@ class FormatSelection(Environment):
         return Dataset.side_files(_dataset(options).resolved_options()) if options.path else ()
 
     def resolved_options(self) -> FormatSelectionOptions:
-        if self.data and "answers" in self.data.gaps():
+        if self.data and self.data.why_no_answers():
             raise ConfigError({"env.path": "has no answers. It needs reward_model.ground_truth, or an answer column."})
         return self.options
 
-    def gaps(self) -> Mapping[str, str]:
-        lacks = self.data and "demonstrations" in self.data.gaps()
-        return {"demonstrations": "Add a column called demonstration"} if lacks else {}
+    def why_no_answers(self) -> None:
+        return None  # `resolved_options` refuses data without them
+
+    def why_no_demonstrations(self) -> str | None:
+        if self.data and self.data.why_no_demonstrations():
+            return "Add a column called demonstration"
+        return None
 
     def table(self) -> list[list[str]]:
         return self.data.table() if self.data else []
 
-    def prepare(self, fits: Fits, quick: bool) -> list[str]:
-        return self.data.prepare(lambda prompt, limit: fits(_instructed(prompt), limit), quick) if self.data else []
+    def load(self, context: LoadContext) -> list[str]:
+        def fits(prompt: Prompt, limit: int) -> bool:
+            return context.fits(_instructed(prompt), limit)
+
+        return self.data.load(replace(context, fits=fits)) if self.data else []
 
 
 def _dataset(options: FormatSelectionOptions) -> Dataset:

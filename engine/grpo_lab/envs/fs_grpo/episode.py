@@ -6,9 +6,10 @@ from html import escape
 from typing import Any
 
 from grpo_lab.core.messages import Prompt, Reply
-from grpo_lab.envs.contract import Control, Episode, Move, Outcome
+from grpo_lab.envs.contract import Episode, Outcome
 from grpo_lab.envs.fs_grpo import formats
 from grpo_lab.envs.fs_grpo.pictures import COLOURS
+from grpo_lab.envs.play import Control, Move
 
 OPTIONS = ["yes", "no", *COLOURS, *map(str, range(25))]
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import Reply, Scores, ToolChat
-from grpo_lab.envs.contract import Environment, Episode, Outcome, check_scores
+from grpo_lab.envs.contract import Environment, Episode, Outcome
 from grpo_lab.envs.hosted.variety import compare_problems
+from grpo_lab.envs.registered import replay
+from grpo_lab.envs.scores import check_scores
 from grpo_lab.process.sandbox import describe
 
 SEEDS = 4
@@ -28,7 +30,9 @@ class Report(NamedTuple):
     turns: int
 
 
-def check(env: Environment, compares_problems: bool, seconds: float) -> Report:
+def check(
+    env: Environment, compares_problems: bool, seconds: float, max_live: int | None, may_ignore_seeds: bool
+) -> Report:
     """`seconds` is how long it may look through the training problems."""
     traces: list[Trace] = []
     problems, remarks, repeatable = [], [], True
@@ -38,12 +42,12 @@ def check(env: Environment, compares_problems: bool, seconds: float) -> Report:
             seed = env.problem("train", index % env.train_size).seed
             for policy in [_odd_replies(index), *list(env.scripted_policies().values())[:3]]:
                 traces.append(_play(env, seed, policy, Random(seed)))
-                repeatable = repeatable and traces[-1] == _replay(env, seed, traces[-1])
-        if compares_problems and (repeatable or env.may_ignore_seeds):
-            remarks = compare_problems(env, partial(_probes, env), repeatable, seconds)
+                repeatable = repeatable and traces[-1] == _play_again(env, seed, traces[-1], max_live)
+        if compares_problems and (repeatable or may_ignore_seeds):
+            remarks = compare_problems(env, partial(_probes, env), repeatable, seconds, on_a_server=bool(max_live))
     except InputError as error:
         problems.append(str(error))
-    if not repeatable and not env.may_ignore_seeds:
+    if not repeatable and not may_ignore_seeds:
         problems.append(
             "The same seed and replies gave different prompts or scores. Draw all randomness from "
             "random.Random(seed), and keep state in the episode, not in the environment or a global."
@@ -55,16 +59,16 @@ def check(env: Environment, compares_problems: bool, seconds: float) -> Report:
             "It ignores seeds, so comparisons are unpaired and a group's rollouts meet different worlds. "
             "To fix that, have its reset take `seed` and draw all randomness from it."
         )
-    if env.max_live:
-        notes.append(f"It runs {env.max_live} at a time, as its server allows.")
-    return Report(problems, notes, repeatable, env.max_live, turns)
+    if max_live:
+        notes.append(f"It runs {max_live} at a time, as its server allows.")
+    return Report(problems, notes, repeatable, max_live, turns)
 
 
 def has_answers(env: Environment) -> bool:
     """True too if the environment fails, which the check explains better."""
     with suppress(Exception):
         for index in range(min(ANSWER_SEEDS, env.train_size)):
-            with closing(env.replay(env.problem("train", index))) as episode:
+            with closing(replay(env, env.problem("train", index))) as episode:
                 for text in ODD_REPLIES if index < SEEDS else ():  # a later turn may have one
                     if episode.answer is None and not episode.done:
                         episode.step(Reply(text))
@@ -108,10 +112,10 @@ def _play(env: Environment, seed: int, policy: Callable[[Any, Random], str], rng
     return trace
 
 
-def _replay(env: Environment, seed: int, trace: Trace) -> Trace:
+def _play_again(env: Environment, seed: int, trace: Trace, max_live: int | None) -> Trace:
     """Beside a second episode where that is possible, which shows up state that episodes share."""
     with closing(env.reset(seed)) as episode:
-        if env.max_live is None:
+        if max_live is None:
             with closing(env.reset(seed + 1)) as other:
                 _step(env, other, trace[0][1])
         return [_step(env, episode, reply) for _, reply, *_ in trace if not episode.done]

@@ -11,6 +11,8 @@ from grpo_lab.core.messages import Answer, Prompt, Reply
 from grpo_lab.envs.contract import Environment, Episode, Layer, Outcome
 from grpo_lab.envs.hosted.conformance import Report, check, has_answers
 from grpo_lab.envs.hosted.facts import Facts
+from grpo_lab.envs.play import Move, moves_of, picture_of
+from grpo_lab.envs.registered import LoadContext
 
 
 class Snapshot(NamedTuple):
@@ -31,10 +33,10 @@ class Host:
         self.is_ready = type(self.env).prepare is Environment.prepare
 
     def prepare(self, quick: bool) -> list[str]:
-        """A person's `prepare` may leave out the arguments, and return nothing. No prompt is measured here."""
-        arguments = (lambda prompt, limit: True, quick)
-        parameters = inspect.signature(self.env.prepare).parameters
-        notes: Any = self.env.prepare(*arguments) if parameters else self.env.prepare()  # type: ignore[call-arg]
+        """A person's `prepare` may also take `fits` and `quick`. No prompt is measured here, so all of them fit."""
+        prepare: Callable[..., Any] = self.env.prepare
+        takes_arguments = bool(inspect.signature(prepare).parameters)
+        notes = prepare(LoadContext().fits, quick) if takes_arguments else prepare()
         self.is_ready = True
         if isinstance(notes, str):
             return [notes]
@@ -45,7 +47,10 @@ class Host:
             self.env.close()
 
     def check(self, compares_problems: bool, seconds: float) -> Report:
-        return check(self.env, compares_problems, seconds)
+        # Only an environment in front of a server has these two.
+        max_live = getattr(self.env, "max_live", None)
+        may_ignore_seeds = getattr(self.env, "may_ignore_seeds", False)
+        return check(self.env, compares_problems, seconds, max_live, may_ignore_seeds)
 
     def lacks_answers(self) -> bool:
         """As far as can be told without preparing it, which may be slow."""
@@ -57,14 +62,20 @@ class Host:
             raise InputError('declare layers as a dict, like {"correct": Layer(1.0, "1 for the right answer.")}')
         return dict(layers)
 
-    def read(self, attribute: str) -> Any:
-        return getattr(self.env, attribute)
+    def train_size(self) -> int:
+        return self.env.train_size
+
+    def reply_hint(self) -> str:
+        return getattr(self.env, "reply_hint", "")
 
     def ask(self, method: str, *arguments: Any) -> Any:
         return getattr(self.env, method)(*arguments)
 
-    def ask_episode(self, handle: int, method: str, *arguments: Any) -> Any:
-        return getattr(self.episodes[handle], method)(*arguments)
+    def picture(self, handle: int, reveal: bool) -> str:
+        return picture_of(self.episodes[handle], reveal)
+
+    def moves(self, handle: int) -> Sequence[Move]:
+        return moves_of(self.episodes[handle])
 
     def reset(self, seed: int) -> Snapshot:
         handle = next(self.handles)

@@ -71,8 +71,8 @@ class OpenEnv(HostedEnvironment):
     def declared_layers(cls, options: OpenEnvOptions) -> Mapping[str, Layer]:
         return options.layers()
 
-    def gaps(self) -> Mapping[str, str]:
-        return {} if self.options.run_format else {"answers": "An OpenEnv environment has none. Take the layer out"}
+    def why_no_answers(self) -> str | None:
+        return None if self.options.run_format else "An OpenEnv environment has none. Take the layer out"
 
     def resolved_options(self) -> OpenEnvOptions:
         if importlib.util.find_spec("openenv") is None:

@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from random import Random
@@ -11,9 +11,11 @@ from typing import Any
 from grpo_lab.core.errors import InputError, Stopped
 from grpo_lab.core.messages import Prompt, Reply
 from grpo_lab.core.settings import setting
-from grpo_lab.envs.contract import Environment, Episode, Fits, Layer, Move, Outcome, Problem, ScriptedPolicy, Split
-from grpo_lab.envs.dataset.options import RowsOptions
+from grpo_lab.envs.contract import Environment, Episode, Layer, Outcome, Problem, ScriptedPolicy, Split
 from grpo_lab.envs.hosted.host import Host, Snapshot
+from grpo_lab.envs.options import RowsOptions
+from grpo_lab.envs.play import Move
+from grpo_lab.envs.registered import LoadContext, RegisteredEnvironment
 from grpo_lab.process.sandbox import Sandbox
 
 CHECK_CALLS = 10  # prepare() and the conformance check each get this many calls' time
@@ -58,10 +60,10 @@ class HostedEpisode(Episode):
         return outcome
 
     def picture(self, reveal: bool) -> str:
-        return self.env.call("ask_episode", self.snapshot.handle, "picture", reveal)
+        return self.env.call("picture", self.snapshot.handle, reveal)
 
     def moves(self) -> Sequence[Move]:
-        return self.env.call("ask_episode", self.snapshot.handle, "moves")
+        return self.env.call("moves", self.snapshot.handle)
 
     def close(self) -> None:
         if self.env.sandbox.running:  # after a kill there is nothing to close, and an error to report
@@ -69,30 +71,7 @@ class HostedEpisode(Episode):
                 self.env.call("close", self.snapshot.handle)
 
 
-class _Gaps(Mapping[str, str]):
-    """Looking for an answer plays episodes, so it waits until a layer needs one."""
-
-    def __init__(self, env: "HostedEnvironment") -> None:
-        self.env = env
-
-    @cached_property
-    def _found(self) -> dict[str, str]:
-        remedy = "This environment's episodes have none. Set `answer` on each, or take the layer out"
-        return {"answers": remedy} if self.env.lacks_answers() else {}
-
-    def __getitem__(self, name: str) -> str:
-        if name != "answers":
-            raise KeyError(name)
-        return self._found[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._found)
-
-    def __len__(self) -> int:
-        return len(self._found)
-
-
-class HostedEnvironment(Environment):
+class HostedEnvironment(RegisteredEnvironment):
     whole_episodes = True
     is_prepared = False  # in the sandbox that is running
 
@@ -119,15 +98,15 @@ class HostedEnvironment(Environment):
         self.is_prepared = True
         return notes
 
-    def prepare(self, fits: Fits, quick: bool) -> list[str]:
-        notes = self._prepare_in_sandbox(quick)
+    def load(self, context: LoadContext) -> list[str]:
+        notes = self._prepare_in_sandbox(context.quick)
         # A stored run of an earlier format goes on, whatever its problems.
         compares_problems = self.options.hold_out and not self.options.run_format
         report = self.call("check", compares_problems, self.options.timeout, calls=CHECK_CALLS)
         if report.problems:
             raise InputError("The environment fails the conformance check:\n- " + "\n- ".join(report.problems))
         self.repeatable, self.max_live, self.usual_turns = report.repeatable, report.max_live, report.turns
-        self.reply_hint = self.call("read", "reply_hint")
+        self.reply_hint = self.call("reply_hint")
         return [*notes, *report.notes]
 
     def close(self) -> None:
@@ -143,15 +122,14 @@ class HostedEnvironment(Environment):
     def layers(self) -> Mapping[str, Layer]:
         return self.declared_layers(self.options) or self._call_as_it_is("layers")
 
-    def gaps(self) -> Mapping[str, str]:
-        return {} if self.options.run_format else _Gaps(self)
-
-    def lacks_answers(self) -> bool:
-        return self._call_as_it_is("lacks_answers", calls=CHECK_CALLS)
+    def why_no_answers(self) -> str | None:
+        if self.options.run_format or not self._call_as_it_is("lacks_answers", calls=CHECK_CALLS):
+            return None
+        return "This environment's episodes have none. Set `answer` on each, or take the layer out"
 
     @cached_property
     def train_size(self) -> int:
-        return self.call("read", "train_size")
+        return self.call("train_size")
 
     def held_out_size(self, split: Split) -> int | None:
         return self.call("ask", "held_out_size", split) if self.options.hold_out else 0

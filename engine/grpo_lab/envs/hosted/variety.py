@@ -14,6 +14,7 @@ from typing import Any
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.envs.contract import Environment, Problem, Split
+from grpo_lab.envs.registered import replay
 
 TRAINING_PROBLEMS = 2000
 TRAINING_PROBLEMS_ON_A_SERVER = 50
@@ -23,7 +24,9 @@ REFUSED_SHARE = 0.5
 WITHOUT_EVALUATION = "To train on it anyway, with no evaluation, set env.hold_out = false."
 
 
-def compare_problems(env: Environment, probe: Callable[[int], Any], repeatable: bool, seconds: float) -> list[str]:
+def compare_problems(
+    env: Environment, probe: Callable[[int], Any], repeatable: bool, seconds: float, on_a_server: bool
+) -> list[str]:
     """Returns notes, or raises what to fix. `probe` plays a seed's episode in fixed ways."""
 
     @cache
@@ -35,7 +38,7 @@ def compare_problems(env: Environment, probe: Callable[[int], Any], repeatable: 
     def are_alike(pairs: list[tuple[Problem, Problem]]) -> bool:
         return all(content(first) == content(second) for first, second in pairs[:PAIRS])
 
-    training = _openings(env, "train", TRAINING_PROBLEMS_ON_A_SERVER if env.max_live else TRAINING_PROBLEMS, seconds)
+    training = _openings(env, "train", TRAINING_PROBLEMS_ON_A_SERVER if on_a_server else TRAINING_PROBLEMS, seconds)
     test = _openings(env, "test", HELD_OUT_PROBLEMS, seconds)
     for name, openings in (("training", training), ("test", test)):
         problems = list(openings)
@@ -95,7 +98,7 @@ def _openings(env: Environment, split: Split, most: int, seconds: float) -> dict
     deadline, openings = time.monotonic() + seconds, {}
     for index in range(most if size is None else min(most, size)):
         problem = env.problem(split, index)
-        with closing(env.replay(problem)) as episode:
+        with closing(replay(env, problem)) as episode:
             openings[problem] = "" if episode.done else repr((episode.observe(), episode.answer))
         if time.monotonic() > deadline and len(openings) > PAIRS:
             break
@@ -103,7 +106,7 @@ def _openings(env: Environment, split: Split, most: int, seconds: float) -> dict
 
 
 def _state(env: Environment, problem: Problem) -> dict[str, Any]:
-    with closing(env.replay(problem)) as episode:
+    with closing(replay(env, problem)) as episode:
         state = episode.hidden_state() if hasattr(episode, "hidden_state") else attributes_in_use(episode, problem.seed)
         return {name: _frozen(value) for name, value in state.items()}
 

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from grpo_lab.core.messages import Prompt, Reply
-from grpo_lab.envs.contract import Control, Episode, Move, Outcome
+from grpo_lab.envs.contract import Episode, Outcome
 from grpo_lab.envs.lifestack.actions import ACTIONS, BUDGET, Resources
 from grpo_lab.envs.lifestack.briefing import brief, render
 from grpo_lab.envs.lifestack.metrics import DOMAINS, METRICS, wellbeing
 from grpo_lab.envs.lifestack.picture import draw
 from grpo_lab.envs.lifestack.replies import forecast_accuracy, parse, write
 from grpo_lab.envs.lifestack.world import Life, act, cost_of, drift
+from grpo_lab.envs.play import Control, Move
 
 WELLBEING_POINTS = 5  # that make a score of 1
 

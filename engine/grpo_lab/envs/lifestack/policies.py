@@ -4,7 +4,7 @@ from copy import copy
 from random import Random
 
 from grpo_lab.core.messages import Reply
-from grpo_lab.envs.contract import ScriptedPolicy, weighted_total
+from grpo_lab.envs.contract import ScriptedPolicy
 from grpo_lab.envs.lifestack.actions import ACTIONS, LEVERS, Resources, direct_effect
 from grpo_lab.envs.lifestack.briefing import Briefing, Way, brief
 from grpo_lab.envs.lifestack.episode import Struggle
@@ -12,6 +12,7 @@ from grpo_lab.envs.lifestack.layers import LAYERS
 from grpo_lab.envs.lifestack.metrics import DOMAINS, METRICS, improvement
 from grpo_lab.envs.lifestack.replies import write
 from grpo_lab.envs.lifestack.world import act, cost_of
+from grpo_lab.envs.scores import weighted_total
 
 IMPROVERS = ("negotiate", "communicate", "prepare")  # a burden, a footing and a prospect
 WEIGHTS = {name: layer.weight for name, layer in LAYERS.items()}

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from grpo_lab.core.messages import Prompt, Reply
 from grpo_lab.core.seeds import seeded
-from grpo_lab.envs.contract import Control, Episode, Move, Outcome
+from grpo_lab.envs.contract import Episode, Outcome
+from grpo_lab.envs.play import Control, Move
 from grpo_lab.envs.rhythm import prompt
 from grpo_lab.envs.rhythm.options import RhythmOptions
 from grpo_lab.envs.rhythm.picture import TRAITS, draw

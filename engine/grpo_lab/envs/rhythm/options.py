@@ -1,7 +1,7 @@
 from typing import Literal
 
 from grpo_lab.core.settings import setting
-from grpo_lab.envs.contract import EnvOptions
+from grpo_lab.envs.options import EnvOptions
 from grpo_lab.envs.rhythm.world import WEEK
 
 

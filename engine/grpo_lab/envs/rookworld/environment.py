@@ -12,17 +12,9 @@ from typing import TYPE_CHECKING, Any
 from grpo_lab.core.errors import InputError, blaming
 from grpo_lab.core.seeds import seeded
 from grpo_lab.core.settings import setting
-from grpo_lab.envs.contract import (
-    Environment,
-    EnvOptions,
-    Episode,
-    Fits,
-    Layer,
-    Outcome,
-    Problem,
-    ScriptedPolicy,
-    Split,
-)
+from grpo_lab.envs.contract import Episode, Layer, Outcome, Problem, ScriptedPolicy, Split
+from grpo_lab.envs.options import EnvOptions
+from grpo_lab.envs.registered import RegisteredEnvironment
 
 if TYPE_CHECKING:
     from grpo_lab.envs.rookworld.world import World
@@ -39,12 +31,12 @@ class RookWorldOptions(EnvOptions):
     )
 
 
-class RookWorld(Environment):
+class RookWorld(RegisteredEnvironment):
     Options = RookWorldOptions
     options: RookWorldOptions
     description = "Chess: choose a move as Stockfish would, or predict what one does."
     reply_hint = "After P:, like M: e2e4 d2d4 E: 0.3 0.3 B: e2e4. After A:, the next FEN+0.001+0+0."
-    versus = {"game": True}  # noqa: RUF012 (declared as a ClassVar in the contract)
+    versus = {"game": True}  # noqa: RUF012 (declared as a ClassVar in the base class)
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -74,7 +66,7 @@ class RookWorld(Environment):
             _ = self.world
         return self.options
 
-    def prepare(self, fits: Fits, quick: bool) -> list[str]:
+    def prepare(self) -> list[str]:
         sizes = ", ".join(f"{len(each):,} for {split}" for split, each in (self.world.given or {}).items())
         return [f"Positions: {sizes}."] if sizes else []
 

@@ -7,7 +7,8 @@ import chess.svg
 
 from grpo_lab.core.messages import Reply, Scores
 from grpo_lab.core.seeds import seeded
-from grpo_lab.envs.contract import Episode, Move, Outcome
+from grpo_lab.envs.contract import Episode, Outcome
+from grpo_lab.envs.play import Move
 from grpo_lab.envs.rookworld import records
 from grpo_lab.envs.rookworld.scoring import legal_moves, score_analysis, score_transition, transition
 from grpo_lab.envs.rookworld.stockfish import Stockfish

@@ -8,6 +8,7 @@ from gradio.context import LocalContext
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.core.errors import InputError, LabError, WorkError
 from grpo_lab.core.messages import Reply, prompt_text
+from grpo_lab.envs.hosted.proxy import HostedEnvironment
 from grpo_lab.envs.registry import ENVIRONMENTS
 from grpo_lab.inference.client import Inference
 from grpo_lab.inference.messages import ChatRequest, PlayersRequest, PlayRequest, Request, SamplePromptRequest
@@ -74,7 +75,7 @@ class VisitorInference(Inference):
 
 def takes_typed_moves(config: RunConfig) -> bool:
     """A person's own environment or reward may well execute a reply, as one for a coding task does."""
-    is_hosted = ENVIRONMENTS[config.env.name].__module__.startswith("engine.envs.hosted")
+    is_hosted = issubclass(ENVIRONMENTS[config.env.name], HostedEnvironment)
     return not is_hosted and not any(split_key(key)[0] for key in config.rewards)
 
 
