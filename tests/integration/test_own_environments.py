@@ -15,6 +15,7 @@ from grpo_lab.config.validation import validate_config
 from grpo_lab.core.errors import ConfigError, InputError
 from grpo_lab.core.messages import Reply, prompt_text
 from grpo_lab.envs.contract import Problem
+from grpo_lab.envs.play import Control, Move
 from grpo_lab.evaluation.statistics import unpaired_interval
 from grpo_lab.evaluation.stored import stored_evaluation
 from grpo_lab.inference.handlers import handle
@@ -274,6 +275,37 @@ def test_prepare_comes_before_any_episode_and_close_after_the_last(model, tmp_pa
         task.env.sandbox.close()
         assert task.env.layers and task.env.reset(0)
     assert log.read_text() == "prepared closed\n" * 2
+
+
+FOR_PLAY = """    def picture(self, reveal):
+        return f"<p>{self.secret if reveal else '?'}</p>"
+
+    def moves(self):
+        return [Move("guess", "<number>", [Control("number", ["4"])])]
+
+    def observe("""
+
+
+def opening_scene(config):
+    scenes = []
+    handle(PlayRequest(config, 0, (), None, None), False, scenes.append)
+    return scenes[0]
+
+
+def test_a_plain_subclass_gives_play_a_picture_moves_and_a_hint(model, tmp_path):
+    imports = ("import Environment,", "import Control, Move, Environment,")
+    hint = ("    def reset(", "    reply_hint = 'A digit.'\n\n    def reset(")
+    config = variant(model, tmp_path, imports, hint, ("    def observe(", FOR_PLAY))
+    scene = opening_scene(config)
+    assert scene.picture == "<p>?</p>" and scene.revealed_picture[3].isdigit()
+    assert scene.moves == [Move("guess", "<number>", [Control("number", ["4"])])]
+    with closing(task_of(config)) as task:
+        assert task.env.reply_hint == "A digit."
+
+
+def test_an_episode_may_keep_its_own_data_under_the_names_that_play_reads(model, tmp_path):
+    scene = opening_scene(variant(model, tmp_path, (SECRET, f"{SECRET}; self.moves, self.picture = [], 'a.png'")))
+    assert (scene.picture, scene.moves) == ("", ())
 
 
 def test_a_close_that_hangs_is_ended(model, tmp_path, caplog):
