@@ -75,6 +75,10 @@ class Rollout:
                 sums[name] = earlier if score is None else self.discount**number * float(score) + (earlier or 0.0)
         return sums
 
+    @property
+    def replies(self) -> list[Reply]:
+        return [turn.response.reply for turn in self.turns]
+
     def total(self, weights: Mapping[str, float]) -> float:
         return weighted_total(self.layers, weights)
 
@@ -101,7 +105,9 @@ def collect(
     from `seed` and where the turn is, so two actors meet the same seeds, whether an episode is stepped or
     played out at once. `watch` sees each episode at its start and after each turn.
     """
-    groups = [Group(problem, [Rollout(discount=discount) for _ in range(samples)]) for problem in problems]
+    groups = []
+    for problem in problems:
+        groups.append(Group(problem, [Rollout(discount=discount) for _ in range(samples)]))
     places = [(number, sample) for number in range(len(groups)) for sample in range(samples)]
     size = min(task.env.max_live or len(places), len(places) if horizon == 1 else MAX_LIVE_EPISODES)
     for start in range(0, len(places), size):
@@ -127,7 +133,10 @@ class _Live(NamedTuple):
 def _play(task: Task, live: list[_Live], actor: Actor, horizon: int | None, watch: Watcher) -> None:
     scratch: dict[str, Any] | None = None if horizon == 1 else {}
     step = 0
-    while step != horizon and (live := [each for each in live if not each.episode.done]):
+    while step != horizon:
+        live = [each for each in live if not each.episode.done]
+        if not live:
+            return
         requests = [
             Request(episode, episode.observe(), derive_seed(*place, len(replies)), tuple(replies), scratch, place[1])
             for episode, _, replies, place in live
@@ -168,16 +177,15 @@ def take_turns(task: Task, requests: Sequence[Request], responses: Sequence[Resp
         samples.append(sample)
         outcomes.append(episode.step(reply))
         check_scores(task.env.layers, outcomes[-1].layers, reply)
-    return [
-        Turn(request.prompt, response, replace(outcome, layers=outcome.layers | scores))
-        for request, response, outcome, scores in zip(
-            requests, responses, outcomes, task.scorer.score(samples) if samples else [], strict=True
-        )
-    ]
+    other_scores = task.scorer.score(samples) if samples else []
+    turns = []
+    for request, response, outcome, scores in zip(requests, responses, outcomes, other_scores, strict=True):
+        turns.append(Turn(request.prompt, response, replace(outcome, layers=outcome.layers | scores)))
+    return turns
 
 
 def add_group_layers(env: Environment, group: Group) -> None:
-    replies = [[turn.response.reply for turn in rollout.turns] for rollout in group.rollouts]
+    replies = [rollout.replies for rollout in group.rollouts]
     for name, scores in env.score_group(replies).items():
         for rollout, score, own in zip(group.rollouts, scores, replies, strict=True):
             check_scores(env.layers, {name: score}, own[-1])

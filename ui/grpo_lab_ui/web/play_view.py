@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from grpo_lab.core.messages import Reply
 from grpo_lab.envs.contract import Outcome
@@ -36,26 +35,19 @@ class Side:
     def view(self, reveal: bool) -> Html:
         if self.scene is None:
             return Html("")
-        returns = list(
-            accumulate((weighted_total(outcome.layers, self.weights) for _, outcome in self.turns), initial=0)
-        )
-        rows = [
-            [
-                str(step),
-                reply_cell(reply.text, reply.finished),
-                tag("span", str(outcome.action or "none"), css="reply"),
-                score_cell(returns[step]),
-                *(score_cell(outcome.layers.get(name)) for name in self.weights),
-            ]
-            for step, (reply, outcome) in enumerate(self.turns, start=1)
-        ]
+        rows, total = [], 0.0
+        for step, (reply, outcome) in enumerate(self.turns, start=1):
+            total += weighted_total(outcome.layers, self.weights)
+            action = tag("span", str(outcome.action or "none"), css="reply")
+            scores = [score_cell(outcome.layers.get(name)) for name in self.weights]
+            rows.append([str(step), reply_cell(reply.text, reply.finished), action, score_cell(total), *scores])
         header = ["#", "Reply", "Parsed", "Return", *layer_labels(list(self.weights))]
         steps = f"{len(rows)} step{'' if len(rows) == 1 else 's'}"
         over = self.scene.prompt is None
         return tag(
             "div",
             tag("p", policy_label(self.label), css="muted"),
-            tag("h3", f"{'Final return' if over else 'Return'} {returns[-1]:.2f} after {steps}"),
+            tag("h3", f"{'Final return' if over else 'Return'} {total:.2f} after {steps}"),
             tag("div", Html(self.scene.revealed_picture if reveal else self.scene.picture), css="picture"),
             prompt_box(self.last_prompt, self.last_images),
             tag("div", table(header, rows[::-1]), css="turns") if rows else "",

@@ -50,9 +50,9 @@ class Search(Episode):
     def moves(self) -> list[Move]:
         book = notebook.read(self.lab)
         scan = book.scans.get(book.channel)
-        mass = book.fit[0] if book.fit else scan.mass if scan else sum(book.masses) // 2
+        mass = scan.mass if scan else sum(book.masses) // 2
         suggested: dict[str, list[Any]] = {
-            "mass": [mass],
+            "mass": [book.fit[0] if book.fit else mass],
             "luminosity": [100, 50, 150, 200],
             "confidence": [0.9, 0.5, 0.7, 0.99],
             "channel": [book.channel or book.hinted[0], *book.hinted],
@@ -66,7 +66,10 @@ class Search(Episode):
                 controls.append(Control(key, [str(choice) for choice in choices]))
                 fields.append(f'"{key}": "<{key}>"' if isinstance(choices[0], str) else f'"{key}": <{key}>')
             missing = [need for need in kind.needs if need not in book.done]
-            remark = f"needs {missing[0]}" if missing else "done" if name in book.done else ""
-            label = name.replace("_", " ") + (f" ({remark.replace('_', ' ')})" if remark else "")
-            moves.append(Move(label, f"{{{', '.join(fields)}}}", controls))
+            label = name
+            if missing:
+                label += f" (needs {missing[0]})"
+            elif name in book.done:
+                label += " (done)"
+            moves.append(Move(label.replace("_", " "), f"{{{', '.join(fields)}}}", controls))
         return moves

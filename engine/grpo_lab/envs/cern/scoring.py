@@ -24,7 +24,9 @@ class Judgement(NamedTuple):
 
     @property
     def discovery(self) -> float:
-        return self.quality if self.is_right else UNPROVEN if self.is_true else WRONG
+        if self.is_right:
+            return self.quality
+        return UNPROVEN if self.is_true else WRONG
 
 
 def judge(lab: Lab, conclusion: Action) -> Judgement:

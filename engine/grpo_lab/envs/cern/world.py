@@ -135,9 +135,8 @@ def production(world: World, energy: int) -> tuple[float, float]:
 
 def expected(world: World, fills: tuple[Fill, ...], channel: str) -> tuple[Floats, Floats, Floats]:
     """Signal, background and decoy events in each bin of measured mass."""
-    for_signal, for_background = (
-        sum(exposure(fill, channel) * production(world, fill.energy)[part] for fill in fills) for part in (0, 1)
-    )
+    for_signal = sum(exposure(fill, channel) * production(world, fill.energy)[0] for fill in fills)
+    for_background = sum(exposure(fill, channel) * production(world, fill.energy)[1] for fill in fills)
     signal, decoy = np.zeros(BINS), np.zeros(BINS)
     if particle := world.particle:
         events = REFERENCE_LUMINOSITY * particle.cross_section * particle.branching[list(CHANNELS).index(channel)]

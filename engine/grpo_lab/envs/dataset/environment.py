@@ -122,7 +122,10 @@ class Dataset(RegisteredEnvironment):
         with blaming("env.path"):
             rows = read_rows(self.options, self.options.path, self.options.split, ROWS_SHOWN)
         names = column_names(rows)
-        return [names, *([_shown(name, row.get(name)) for name in names] for row in rows)]
+        table = [names]
+        for row in rows:
+            table.append([_shown(name, row.get(name)) for name in names])
+        return table
 
     def load(self, context: LoadContext) -> list[str]:
         self.context = context

@@ -113,7 +113,8 @@ class ExampleReader:
         for message in messages or []:
             if isinstance(message["content"], list):
                 entries += entries_of([part.get("image") for part in message["content"]])
-        return [file for entry in entries if (file := file_named(entry, self.folder))]
+        files = [file_named(entry, self.folder) for entry in entries]
+        return [file for file in files if file]
 
     def _question_text(self, row: Row, options: Options | None) -> str:
         """A template gives none if every cell that it names is empty."""

@@ -41,11 +41,11 @@ def load(options: DatasetOptions, fits: Fits, limit: int | None) -> Loaded:
     # Split first, so that models with other tokenizers hold out the same rows.
     split = format_1.split_examples if options.run_format == 1 else _split_examples
     placed = split(examples, given_test, options)
-    splits = {
-        name: [row for row in rows if fits(examples[row].prompt or "", options.max_prompt_length)]
-        for name, rows in placed.items()
-    }
-    placed_count, used_count = (sum(map(len, each.values())) for each in (placed, splits))
+    splits = {}
+    for name, rows in placed.items():
+        splits[name] = [row for row in rows if fits(examples[row].prompt or "", options.max_prompt_length)]
+    placed_count = sum(map(len, placed.values()))
+    used_count = sum(map(len, splits.values()))
     left_out = (
         f"Left out: {rows_read - len(examples):,} empty, {placed_count - used_count:,} over the prompt length, "
         f"{len(examples) - placed_count:,} repeating a held-out prompt or group."

@@ -42,11 +42,8 @@ class ImageQuestion(Episode):
     def moves(self) -> list[Move]:
         # The placeholders must not be the tags themselves.
         choices = {"perception": ["I looked."], "reasoning": ["I thought."], "answer": OPTIONS}
-        return [
-            Move(
-                name,
-                formats.write(name, **{tag: f"<your {tag}>" for tag in kind.tags}),
-                [Control(f"your {tag}", choices[tag]) for tag in kind.tags],
-            )
-            for name, kind in formats.FORMATS.items()
-        ]
+        moves = []
+        for name, kind in formats.FORMATS.items():
+            reply = formats.write(name, **{tag: f"<your {tag}>" for tag in kind.tags})
+            moves.append(Move(name, reply, [Control(f"your {tag}", choices[tag]) for tag in kind.tags]))
+        return moves

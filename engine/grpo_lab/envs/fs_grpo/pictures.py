@@ -61,6 +61,10 @@ def look_at(image: Image) -> list[Thing]:
         patches, _ = ndimage.label((pixels == value).all(axis=2))
         for box in ndimage.find_objects(patches):
             filled, height = (patches[box] > 0).mean(), box[0].stop - box[0].start
-            shape = "square" if filled > 0.9 else "circle" if filled > 0.65 else "triangle"
-            things.append(Thing(colour, "bar", round(height / UNIT)) if is_chart else Thing(colour, shape))
+            if is_chart:
+                things.append(Thing(colour, "bar", round(height / UNIT)))
+            elif filled > 0.9:
+                things.append(Thing(colour, "square"))
+            else:
+                things.append(Thing(colour, "circle" if filled > 0.65 else "triangle"))
     return sorted(things)

@@ -164,11 +164,10 @@ def _list_tools(session: Session) -> list[dict[str, Any]]:
 
 
 def _without_noise(schema: dict[str, Any]) -> dict[str, Any]:
-    properties = {
-        name: {key: value for key, value in spec.items() if key != "title"}
-        for name, spec in schema.get("properties", {}).items()
-        if name != "metadata"
-    }
+    properties = {}
+    for name, spec in schema.get("properties", {}).items():
+        if name != "metadata":
+            properties[name] = {key: value for key, value in spec.items() if key != "title"}
     return {key: schema[key] for key in ("type", "required", "$defs") if key in schema} | {"properties": properties}
 
 

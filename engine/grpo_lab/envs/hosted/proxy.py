@@ -35,7 +35,9 @@ class HostedOptions(RowsOptions):
     @property
     def difficulty_argument(self) -> dict[str, int | str]:
         level = self.difficulty
-        return {} if level is None else {"difficulty": int(level) if level.isdecimal() else level}
+        if level is None:
+            return {}
+        return {"difficulty": int(level) if level.isdecimal() else level}
 
 
 class HostedEpisode(Episode):

@@ -14,6 +14,18 @@ TASK = (
     f"{write('negotiate', 'career', {'career.workload': -14}, ACTIONS['negotiate'].cost, 'Next step.')}\n"
     f"Actions: {', '.join(ACTIONS)}. Domains: {', '.join(DOMAINS)}."
 )
+
+
+def _rule(action: str) -> str:
+    kind = ACTIONS[action]
+    parts = [f"- {action}: costs " + ", ".join(f"{amount:g}" for amount in kind.cost)]
+    if kind.lever is not None:
+        lever = ("burden", "footing", "prospect")[kind.lever]
+        parts.append(f"{lever} {kind.points:+g}")
+    parts += [f"{metric} {change:+g}" for metric, change in kind.side_effects.items()]
+    return "; ".join(parts)
+
+
 RULEBOOK = "\n".join(
     [
         f"Metrics run from 0 to 100. Higher is worse for {', '.join(sorted(HIGHER_IS_WORSE))}. A large change spreads "
@@ -21,12 +33,7 @@ RULEBOOK = "\n".join(
         "shows which, and any route that is about to close. Each domain has a burden, a footing and a prospect:",
         *(f"- {', '.join(levers)}" for levers in LEVERS.values()),
         "An action costs hours, dollars and energy, and improves one of its domain's three:",
-        *(
-            f"- {name}: costs {', '.join(f'{amount:g}' for amount in kind.cost)}"
-            + ("" if kind.lever is None else f"; {('burden', 'footing', 'prospect')[kind.lever]} {kind.points:+g}")
-            + "".join(f"; {metric} {change:+g}" for metric, change in kind.side_effects.items())
-            for name, kind in ACTIONS.items()
-        ),
+        *map(_rule, ACTIONS),
     ]
 )
 

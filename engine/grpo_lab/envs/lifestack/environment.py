@@ -50,5 +50,9 @@ class LifeStack(Simulator):
 
     def figures(self, outcomes: Sequence[Outcome]) -> Mapping[str, float]:
         endings = [outcome.facts for outcome in outcomes if outcome.facts["over"]]
-        by_level = {level: [each["solved"] for each in endings if each["difficulty"] == level] for level in LEVELS}
-        return {f"success_rate/difficulty_{level}": fmean(solved) for level, solved in by_level.items() if solved}
+        figures = {}
+        for level in LEVELS:
+            solved = [each["solved"] for each in endings if each["difficulty"] == level]
+            if solved:
+                figures[f"success_rate/difficulty_{level}"] = fmean(solved)
+        return figures

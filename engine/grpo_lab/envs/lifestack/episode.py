@@ -45,6 +45,7 @@ class Struggle(Episode):
         self.replanned |= replans
         changes = {name: after.metrics[name] - before.metrics[name] for name in METRICS}
         spare = fmean(have / full for have, full in zip(after.left, BUDGET, strict=True))
+        stalling = 0.0 if advance else -1.0
         layers: dict[str, float | None] = {
             "format": parsed.form,
             "clean_stop": float(parsed.stops_cleanly),
@@ -54,7 +55,7 @@ class Struggle(Episode):
             "success": float(solved),
             "replanning": float(replans),
             "outcome": (wellbeing(after.metrics) - wellbeing(before.metrics)) / WELLBEING_POINTS,
-            "efficiency": spare if solved else 0.0 if advance else -1.0,
+            "efficiency": spare if solved else stalling,
             "long_term": drift(after) / WELLBEING_POINTS if after.is_over else 0.0,
         }
         facts = {"difficulty": after.difficulty, "solved": solved, "over": after.is_over}

@@ -71,11 +71,7 @@ def domain_levels(metrics: Metrics) -> dict[str, float]:
 
 def wellbeing(metrics: Metrics) -> float:
     """0-100. Shortfalls are squared, so wrecking one domain costs more than polishing another earns."""
-    return (
-        100
-        - fmean(
-            fmean((100 - goodness(metrics, f"{domain}.{name}")) ** 2 for name in names)
-            for domain, names in DOMAINS.items()
-        )
-        / 100
-    )
+    shortfalls = []
+    for domain, names in DOMAINS.items():
+        shortfalls.append(fmean((100 - goodness(metrics, f"{domain}.{name}")) ** 2 for name in names))
+    return 100 - fmean(shortfalls) / 100

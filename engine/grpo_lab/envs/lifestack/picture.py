@@ -27,7 +27,9 @@ def _domain(life: Life, domain: str, x: int, y: int) -> str:
     for row, short in enumerate(DOMAINS[domain], start=1):
         name, top = f"{domain}.{short}", y + 16 * row
         level, change = goodness(life.metrics, name), life.metrics[name] - life.before[name]
-        colour = BAD if level < 35 else "#e0a020" if level < 50 else GOOD
+        colour = GOOD
+        if level < 50:
+            colour = BAD if level < 35 else "#e0a020"
         bar = f'<rect x="{x + 74}" y="{top - 9}" height="9" rx="2"'
         parts += [
             f'<text x="{x}" y="{top}">{short.replace("_", " ")}</text>',

@@ -37,10 +37,12 @@ def parse(reply: Reply) -> Parsed:
 
 
 def write(action: str, target: str, changes: Metrics, cost: Resources, reasoning: str) -> str:
-    rounded = [
-        {name: round(value) for name, value in each.items() if round(value)} for each in (changes, cost._asdict())
-    ]
-    return json.dumps(dict(zip(SHAPE, (action, target, *rounded, reasoning), strict=True)))
+    values = (action, target, _rounded(changes), _rounded(cost._asdict()), reasoning)
+    return json.dumps(dict(zip(SHAPE, values, strict=True)))
+
+
+def _rounded(amounts: Metrics) -> dict[str, int]:
+    return {name: round(value) for name, value in amounts.items() if round(value)}
 
 
 def forecast_accuracy(parsed: Parsed, changes: Metrics, cost: Resources) -> float:

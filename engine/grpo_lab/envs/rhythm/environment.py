@@ -62,15 +62,18 @@ class Rhythm(Simulator):
     def constant_replies(self, problems: Sequence[Problem]) -> Sequence[str]:
         # Belief and action are scored apart, and so is each digit: only the actions need trying.
         profiles = [self.reset(problem.seed).state.profile for problem in problems]
-        belief = tuple(
-            min(range(10), key=lambda digit: sum(abs(digit / 10 - trait) for trait in traits))
-            for traits in zip(*profiles, strict=True)
-        )
-        return [write(belief, action) for action in ACTIONS]
+        belief = []
+        for traits in zip(*profiles, strict=True):
+            errors = {}
+            for digit in range(10):
+                errors[digit] = sum(abs(digit / 10 - trait) for trait in traits)
+            belief.append(min(errors, key=errors.__getitem__))
+        return [write(tuple(belief), action) for action in ACTIONS]
 
     def figures(self, outcomes: Sequence[Outcome]) -> Mapping[str, float]:
         facts = [outcome.facts for outcome in outcomes]
-        shares = [count / len(facts) for count in Counter(fact["action"] for fact in facts).values()]
+        actions = Counter(fact["action"] for fact in facts)
+        shares = [count / len(facts) for count in actions.values()]
         figures = {"action_entropy_bits": sum(share * math.log2(1 / share) for share in shares)}
         for day in sorted({fact["day"] for fact in facts}):
             figures[f"belief_error/day_{day}"] = fmean(fact["belief_error"] for fact in facts if fact["day"] == day)

@@ -23,7 +23,9 @@ def _meters(state: State) -> str:
     parts = []
     for row, (name, value) in enumerate(zip(METERS, state.meters, strict=True)):
         y = 30 + 20 * row
-        colour = "#dc4c3f" if value < 0.25 else "#e0a020" if value < 0.45 else "#2f9e6e"
+        colour = "#2f9e6e"
+        if value < 0.45:
+            colour = "#dc4c3f" if value < 0.25 else "#e0a020"
         parts.append(
             f'<text y="{y + 10}">{name}</text>'
             f'<rect x="76" y="{y}" width="{BAR_WIDTH}" height="12" rx="3" {TRACK}/>'

@@ -31,15 +31,18 @@ TASK = (
     f"and how driven they are), then one action: {', '.join(ACTIONS)}. Example: 275 study"
 )
 TALLY_LEGEND = f"Felt: how {', '.join(TALLY_WORDS)} went this week."
+
+
+def _rule(action: str) -> str:
+    changes = zip(METERS, ACTIONS[action].points, strict=True)
+    return f"- {action}: " + ", ".join(f"{meter} {points:+}" for meter, points in changes if points)
+
+
 RULEBOOK = "\n".join(
     [
         f"The meters are {', '.join(METERS)}, each from 0 to 100. All of them fall a little in every slot, "
         "and the lowest matters most. For an average person, an action changes them by:",
-        *(
-            f"- {name}: "
-            + ", ".join(f"{meter} {points:+}" for meter, points in zip(METERS, action.points, strict=True) if points)
-            for name, action in ACTIONS.items()
-        ),
+        *map(_rule, ACTIONS),
         f"An action gains less if it was among the last {REPEAT_WINDOW}. Sociable people gain more from family "
         "and friends, and less from hobby, meditate and screen. Driven people gain more from work, study and "
         "chores. Morning people gain more in the morning and less in the evening and at night; for sleep it "

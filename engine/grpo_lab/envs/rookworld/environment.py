@@ -105,10 +105,9 @@ class RookWorld(RegisteredEnvironment):
 
     def figures(self, outcomes: Sequence[Outcome]) -> Mapping[str, float]:
         facts = [outcome.facts for outcome in outcomes]
-        values = {
-            f"{rate}_move_rate/{colour}": [each[rate] for each in facts if each.get("colour") == colour]
-            for rate in ("legal", "best")
-            for colour in ("white", "black")
-        }
+        values = {}
+        for rate in ("legal", "best"):
+            for colour in ("white", "black"):
+                values[f"{rate}_move_rate/{colour}"] = [each[rate] for each in facts if each.get("colour") == colour]
         values["next_state_accuracy"] = [each["next_state"] for each in facts if "next_state" in each]
         return {name: fmean(each) for name, each in values.items() if each}

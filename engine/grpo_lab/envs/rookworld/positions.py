@@ -27,7 +27,9 @@ class Position(NamedTuple):
 def split_of(board: chess.Board) -> Split:
     """The same for its mirror image, and wherever it is met."""
     tenth = zlib.crc32((board if board.turn else board.mirror()).board_fen().encode()) % 10
-    return "test" if tenth == 0 else "validation" if tenth == 1 else "train"
+    if tenth == 0:
+        return "test"
+    return "validation" if tenth == 1 else "train"
 
 
 def played(rng: Random, split: Split, most_plies: int) -> Position:

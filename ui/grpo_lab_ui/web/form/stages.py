@@ -60,12 +60,19 @@ def _rows(stages: list[dict[str, Any]]) -> list[list[str]]:
             return ", ".join(f"{name}={weight:g}" for name, weight in value.items())
         return "" if value is None else str(value)
 
-    return [[cell(stage.get(name)) for name in COLUMNS] for stage in [*stages, *[{}] * SPARE_ROWS]]
+    rows = []
+    for stage in stages + [{}] * SPARE_ROWS:
+        rows.append([cell(stage.get(name)) for name in COLUMNS])
+    return rows
 
 
 def _stages(rows: list[list[Any]]) -> list[dict[str, str]]:
-    cells = (["" if cell is None else str(cell).strip() for cell in row] for row in rows)
-    return [{name: cell for name, cell in zip(COLUMNS, row, strict=False) if cell} for row in cells if any(row)]
+    stages = []
+    for row in rows:
+        cells = ["" if cell is None else str(cell).strip() for cell in row]
+        if any(cells):
+            stages.append({name: cell for name, cell in zip(COLUMNS, cells, strict=False) if cell})
+    return stages
 
 
 def _weights(text: str, number: int) -> dict[str, str]:
