@@ -26,7 +26,8 @@ def validate_config(config: RunConfig) -> RunConfig:
         config = config.model_copy(update={"env": config.env.model_copy(update={"run_format": None})})
     check_sources(config)
     check_backends(config)
-    if reason := config.train.why_clip_is_wrong():
+    reason = config.train.why_clip_is_wrong()
+    if reason:
         raise ConfigError({"train.epsilon_high": reason})
     for tracker in config.train.report_to:
         if find_spec(tracker) is None:
@@ -84,7 +85,8 @@ def check_answers(config: RunConfig, env: RegisteredEnvironment) -> None:
 def check_layers(config: RunConfig) -> None:
     if not any(config.rewards.values()):
         raise ConfigError({"rewards": "no layer has a weight, so there is nothing to learn from. Choose one."})
-    if (success := config.eval.success_layer) and success not in config.weights:
+    success = config.eval.success_layer
+    if success and success not in config.weights:
         raise ConfigError({"eval.success_layer": f"there is no such layer. {suggest(success, config.weights)}"})
     for name in (config.train.reward_schedules or {}).keys() - config.weights.keys():
         raise ConfigError({"train.reward_schedules": f"there is no layer {name!r}. {suggest(name, config.weights)}"})
@@ -146,7 +148,8 @@ def _check_function(file: Path, name: str) -> None:
 def check_sources(config: RunConfig) -> None:
     """Apart from parsing, because a stored run outlives the folders that it came from."""
     for key, marker in (("model", "config.json"), ("adapter", "adapter_config.json")):
-        if (source := getattr(config, key)) is not None:
+        source = getattr(config, key)
+        if source is not None:
             with blaming(key):
                 check_source(source, marker)
     path = getattr(config.env, "path", None)

@@ -215,9 +215,9 @@ def _guess_success_layer(kept: _Trials, cases: list[Case], trials: dict[str, Tri
 
 
 def _layer_gains(after: Trial, before: Trial, paired: bool) -> dict[str, Interval]:
-    gains = {}
+    differences = {}
     for name, scores in after.layers.items():
         pairs = [(a, b) for a, b in zip(scores, before.layers[name], strict=True) if a is not None and b is not None]
         if len(pairs) > 1:
-            gains[name] = difference([a for a, _ in pairs], [b for _, b in pairs], paired)
-    return gains
+            differences[name] = difference([a for a, _ in pairs], [b for _, b in pairs], paired)
+    return differences

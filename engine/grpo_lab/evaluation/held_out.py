@@ -95,12 +95,15 @@ class HeldOut:
     def raw_trial(self, actor: Actor) -> Trial:
         """With nothing filled in, so that it can be stored and compared with any other."""
         groups = self._roll_out(actor, self.problems, None if self.whole_episodes else 1, self.settings.samples)
-        outcomes = [turn.outcome for group in groups for rollout in group.rollouts for turn in rollout.turns]
-        attempts = [[self._attempt(rollout) for rollout in group.rollouts] for group in groups]
-        outgrown = sum(rollout.outgrew_context for group in groups for rollout in group.rollouts)
-        figures = dict(self.env.figures(outcomes)) | (
-            {"episodes_that_outgrew_the_context": outgrown} if outgrown else {}
-        )
+        outcomes, attempts, outgrown = [], [], 0
+        for group in groups:
+            attempts.append([self._attempt(rollout) for rollout in group.rollouts])
+            for rollout in group.rollouts:
+                outcomes += [turn.outcome for turn in rollout.turns]
+                outgrown += rollout.outgrew_context
+        figures = dict(self.env.figures(outcomes))
+        if outgrown:
+            figures["episodes_that_outgrew_the_context"] = outgrown
         return Trial(attempts=attempts, figures=figures)
 
     def scripted_names(self) -> list[str]:

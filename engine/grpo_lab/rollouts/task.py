@@ -101,7 +101,8 @@ class Task:
             return None
 
     def _fits(self, prompt: Prompt, limit: int) -> bool:
-        if context := self.encoder.context_length:
+        context = self.encoder.context_length
+        if context:
             limit = min(limit, context - self.config.sampling.max_completion_length)
         # A token is at least a byte, so most prompts are known to fit without being encoded.
         size = len(json.dumps(prompt, ensure_ascii=False, default=str).encode(errors="replace"))

@@ -124,7 +124,8 @@ def perform(lab: Lab, action: Action | None) -> Lab:
     if action is None:
         return replace(waited, refusal="that was not an action")
     name = action.name
-    if missing := [need for need in ACTIONS[name].needs if need not in lab.standing]:
+    missing = [need for need in ACTIONS[name].needs if need not in lab.standing]
+    if missing:
         return replace(waited, refusal=f"{name} needs {missing[0]}")
     if cost_of(lab, action) > lab.credits:
         return replace(waited, refusal=f"{name} costs too much")

@@ -34,7 +34,8 @@ def next_action(book: Notebook) -> str:
     is_quiet = scan.overall < EXCESS_Z
     if book.steps_left == 1 or book.credits < 2:
         return _conclude(book, is_quiet, scan.mass, channel)
-    if unseen := [name for name in book.hinted if name not in book.scans and scan.local < DISCOVERY_Z]:
+    unseen = [name for name in book.hinted if name not in book.scans and scan.local < DISCOVERY_Z]
+    if unseen:
         return act("select_channel", channel=unseen[0])
     if is_quiet and all(each.reach >= NEEDED_REACH for name, each in book.scans.items() if name in book.hinted):
         return act("report_null", confidence=0.9)

@@ -138,7 +138,8 @@ def expected(world: World, fills: tuple[Fill, ...], channel: str) -> tuple[Float
     for_signal = sum(exposure(fill, channel) * production(world, fill.energy)[0] for fill in fills)
     for_background = sum(exposure(fill, channel) * production(world, fill.energy)[1] for fill in fills)
     signal, decoy = np.zeros(BINS), np.zeros(BINS)
-    if particle := world.particle:
+    particle = world.particle
+    if particle:
         events = REFERENCE_LUMINOSITY * particle.cross_section * particle.branching[list(CHANNELS).index(channel)]
         place = world.place_of(particle.mass) + world.mass_bias / BIN_WIDTH
         signal = for_signal * events * peak(place, math.hypot(1, particle.width / BIN_WIDTH))

@@ -41,7 +41,8 @@ def guess_columns(by_plain_name: Mapping[str, str]) -> list[str]:
             return [by_plain_name[name]]
     series: dict[str, dict[str, str]] = {}
     for plain, name in by_plain_name.items():
-        if found := OPTION_COLUMN.fullmatch(plain):
+        found = OPTION_COLUMN.fullmatch(plain)
+        if found:
             series.setdefault(found[1], {})[found[2]] = name
     for members in series.values():
         marks = "".join(sorted(members))

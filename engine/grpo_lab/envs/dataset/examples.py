@@ -142,7 +142,8 @@ class ExampleReader:
             before: list[str] = []
             after: list[str] = []
             for name in columns.context:
-                if text := _context_text(row.get(name)):
+                text = _context_text(row.get(name))
+                if text:
                     label = f"{name}: " if len(columns.context) > 1 else ""
                     (after if name.casefold() == "input" else before).append(label + text)
             if options and not options.are_listed_in(prompt_text([asking])):

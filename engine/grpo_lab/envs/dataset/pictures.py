@@ -40,7 +40,8 @@ def file_named(entry: Any, folder: Path | None) -> Path | None:
         raise InputError(
             f"the image {entry[:80]!r} must be a file in the data's own folder, named from there. {_OR_IGNORE}"
         )
-    if not (file := folder.joinpath(*parts)).is_file():
+    file = folder.joinpath(*parts)
+    if not file.is_file():
         raise InputError(f"there is no image {entry[:80]!r} beside the data (an upload brings none). {_OR_IGNORE}")
     return file
 
@@ -48,7 +49,8 @@ def file_named(entry: Any, folder: Path | None) -> Path | None:
 def image_of(entry: Any, folder: Path | None) -> Image:
     if isinstance(entry, Pillow.Image):
         return Image.of(entry)
-    if file := file_named(entry, folder):
+    file = file_named(entry, folder)
+    if file:
         entry = file.read_bytes()
     elif isinstance(entry, str):
         with suppress(ValueError):

@@ -103,7 +103,8 @@ class FormatSelection(RegisteredEnvironment):
             figures[f"Share of each format/{name}"] = len(own) / len(facts)
             if own and name != "invalid":
                 figures[f"Accuracy by format/{name}"] = fmean(each["right"] for each in own)
-            if counts := [each["tokens"] for each in own if each["tokens"]]:
+            counts = [each["tokens"] for each in own if each["tokens"]]
+            if counts:
                 figures[f"Tokens by format/{name}"] = fmean(counts)
         return figures
 

@@ -67,7 +67,8 @@ def ask(kind: Kind, things: list[Thing], rng: Random) -> str:
 def work_out(question: str, things: list[Thing]) -> Worked:
     seen = ", ".join(f"{thing.colour} {thing.height or thing.shape}" for thing in things)
     for kind in KINDS:
-        if match := re.fullmatch(re.sub(r"\{\w\}", r"(\\w+)", kind.text.replace("?", r"\?")), question):
+        match = re.fullmatch(re.sub(r"\{\w\}", r"(\\w+)", kind.text.replace("?", r"\?")), question)
+        if match:
             reasoning, answer = kind.solve(things, *match.groups())
             return Worked(seen, reasoning, str(answer))
     raise ValueError(question)

@@ -174,7 +174,8 @@ def _without_noise(schema: dict[str, Any]) -> dict[str, Any]:
 def _random_value(schema: dict[str, Any], root: dict[str, Any], rng: Random) -> Any:
     if "$ref" in schema:
         return _random_value(root["$defs"][schema["$ref"].rpartition("/")[2]], root, rng)
-    if options := schema.get("anyOf") or schema.get("oneOf"):
+    options = schema.get("anyOf") or schema.get("oneOf")
+    if options:
         return _random_value(rng.choice(options), root, rng)
     if "enum" in schema or "const" in schema:
         return rng.choice(schema.get("enum") or [schema["const"]])

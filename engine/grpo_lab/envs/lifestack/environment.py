@@ -6,8 +6,7 @@ from typing import Literal
 
 from grpo_lab.core.settings import AsText, setting
 from grpo_lab.envs.contract import Layer, Outcome, Problem, ScriptedPolicy
-from grpo_lab.envs.lifestack.episode import Struggle
-from grpo_lab.envs.lifestack.layers import LAYERS
+from grpo_lab.envs.lifestack.episode import LAYERS, Struggle
 from grpo_lab.envs.lifestack.policies import CONSTANT_REPLIES, POLICIES
 from grpo_lab.envs.lifestack.world import LEVELS, MAX_STEPS, opening
 from grpo_lab.envs.options import EnvOptions

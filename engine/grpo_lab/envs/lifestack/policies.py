@@ -7,8 +7,7 @@ from grpo_lab.core.messages import Reply
 from grpo_lab.envs.contract import ScriptedPolicy
 from grpo_lab.envs.lifestack.actions import ACTIONS, LEVERS, Resources, direct_effect
 from grpo_lab.envs.lifestack.briefing import Briefing, Way, brief
-from grpo_lab.envs.lifestack.episode import Struggle
-from grpo_lab.envs.lifestack.layers import LAYERS
+from grpo_lab.envs.lifestack.episode import LAYERS, Struggle
 from grpo_lab.envs.lifestack.metrics import DOMAINS, METRICS, improvement
 from grpo_lab.envs.lifestack.replies import write
 from grpo_lab.envs.lifestack.world import act, cost_of

@@ -114,7 +114,8 @@ def read(text: str) -> Reading:
     slot = SLOTS.index(words[0])
     recent = [(SLOTS.index(when), action, FIT_WORDS[fit]) for when, action, fit in _MOMENT.findall(lately)]
     tally = None
-    if felt := re.search(r"^Felt: (.+)$", situation, re.MULTILINE):
+    felt = re.search(r"^Felt: (.+)$", situation, re.MULTILINE)
+    if felt:
         tally = [scale.index(word) for scale, word in zip(TALLY_WORDS.values(), felt[1].split(), strict=True)]
         actions = lately.split()
         numbered = enumerate(actions, start=slot - len(actions))

@@ -23,7 +23,8 @@ MOST_ENGINES = 8
 
 def find_stockfish() -> str:
     given = os.environ.get("STOCKFISH_PATH")
-    if path := shutil.which(given) if given else shutil.which("stockfish") or shutil.which("/usr/games/stockfish"):
+    path = shutil.which(given) if given else shutil.which("stockfish") or shutil.which("/usr/games/stockfish")
+    if path:
         return path
     raise InputError(
         (f"STOCKFISH_PATH is {given}, where there is no program. " if given else "RookWorld needs Stockfish. ")

@@ -36,7 +36,8 @@ class World:
     def episode_for(self, prompt: str) -> Episode:
         fen, *rest = (part.strip() for part in prompt.strip()[2:].split("+"))
         if prompt.lstrip().startswith("P:") and not rest:
-            if not any((board := legal_board(fen)).legal_moves):
+            board = legal_board(fen)
+            if not any(board.legal_moves):
                 raise InputError(f"there is no legal move in {fen}")
             return ChooseMove(board, self.stockfish)
         if prompt.lstrip().startswith("A:") and rest and records.is_move(rest[0]):
