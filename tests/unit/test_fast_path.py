@@ -22,8 +22,8 @@ from grpo_lab.models import logprobs, sampler
 from grpo_lab.models.adapters import save_adapter, with_adapter
 from grpo_lab.models.fast import compiling, decoder, graphed_decoder, projection, tree_attention
 from grpo_lab.models.fast.attention import MODEL_TYPES
-from grpo_lab.models.fast.prefix_cache import KeptOpening, PrefixCache, keeping_prompts_for_the_loss
-from grpo_lab.models.fast.prefix_tree import build_tree, shared_opening
+from grpo_lab.models.fast.prefix_cache import PrefixCache, ReferencePrefixCache, caching_prompts_for_loss
+from grpo_lab.models.fast.prefix_tree import build_tree, common_prefix_length
 from grpo_lab.models.fast.tree_attention import attend_by_fused_kernel
 from grpo_lab.models.loading import load_base
 from grpo_lab.models.logprobs import completion_logprobs
@@ -79,7 +79,7 @@ def pair(request, tmp_path_factory):
 def test_tree_holds_each_prefix_once_and_knows_its_ancestors(rows):
     tree = build_tree(rows)
     assert len(tree.tokens) == len({tuple(row[:end]) for row in rows for end in range(1, len(row) + 1)})
-    assert shared_opening(rows) == len(set.intersection(*map(set, tree.paths)))
+    assert common_prefix_length(rows) == len(set.intersection(*map(set, tree.paths)))
     for row, path in zip(rows, tree.paths, strict=True):
         assert tree.tokens[path].tolist() == row
         assert tree.positions[path].tolist() == list(range(len(row)))
@@ -111,12 +111,12 @@ def test_a_batch_gives_each_rows_own_logprobs_and_gradients(pair, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("rows", "most_masked"),
+    ("rows", "max_masked"),
     [(slice(None), 0), (slice(4), 0), (slice(None), 10**6), (slice(1), 0)],
     ids=["no trunk", "trunk", "pooled", "alone"],
 )
-def test_greedy_samples_are_transformers_likeliest_tokens(pair, rows, most_masked, monkeypatch):
-    monkeypatch.setattr(decoder, "MOST_MASKED", most_masked)
+def test_greedy_samples_are_transformers_likeliest_tokens(pair, rows, max_masked, monkeypatch):
+    monkeypatch.setattr(decoder, "MAX_MASKED", max_masked)
     policy, stock = pair
     prompts = ragged_prompts()[rows]
     job = (prompts, range(len(prompts)), Decoding(24, temperature=0))
@@ -195,8 +195,8 @@ def test_rows_are_decoded_as_one_until_their_tokens_differ(policy):
     assert seen[-1] <= 8
 
 
-@pytest.mark.parametrize("most_masked", [0, 10**6], ids=["stems", "pooled"])
-def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, most_masked, monkeypatch):
+@pytest.mark.parametrize("max_masked", [0, 10**6], ids=["stems", "pooled"])
+def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, max_masked, monkeypatch):
     """On a CPU, so a step is run again where a GPU would replay it."""
 
     def two_turns(policy):
@@ -217,7 +217,7 @@ def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, m
     on_a_cpu = with_random_adapter(load_base(model, "cpu", "fp32"))
     last_turn = two_turns(on_a_cpu)
     gradient = gradient_of(on_a_cpu, *last_turn)
-    monkeypatch.setattr(decoder, "MOST_MASKED", most_masked)
+    monkeypatch.setattr(decoder, "MAX_MASKED", max_masked)
     monkeypatch.setattr(projection, "PACKED_MEMORY_SHARE", 0)
     monkeypatch.setattr(sampler, "is_worth_recording", lambda *_: True)
     monkeypatch.setattr(graphed_decoder, "FIRST_CAPACITY", 32)
@@ -231,7 +231,7 @@ def test_a_gpus_way_through_the_code_gives_a_cpus_samples_and_gradients(model, m
 
 def test_prompts_kept_from_sampling_give_the_same_gradients_without_running_again(policy):
     prompts = ragged_prompts()
-    with keeping_prompts_for_the_loss() as kept:
+    with caching_prompts_for_loss() as kept:
         completions = sample(policy, prompts, range(6), Decoding(10))
     gradients = []
     with counting_tokens(policy) as seen:
@@ -246,7 +246,7 @@ def test_prompts_kept_from_sampling_give_the_same_gradients_without_running_agai
 def test_a_kept_opening_serves_other_prompts_whether_or_not_they_share_it(policy):
     prompts = ragged_prompts()
     completions = [tokens(Random(row), 3) for row in range(6)]
-    cache = KeptOpening().of(policy, prompts[1:3])
+    cache = ReferencePrefixCache().of(policy, prompts[1:3])
     with counting_tokens(policy) as seen:
         kept, fresh = (completion_logprobs(policy, prompts, completions, cache=each)[0] for each in (cache, None))
     torch.testing.assert_close(kept, fresh, atol=1e-4, rtol=0)

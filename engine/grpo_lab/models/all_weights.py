@@ -39,16 +39,17 @@ def with_all_weights(base: Policy, source: str, adapter: str | None = None, shar
     for model in (policy.model, master):
         for weight in chain(language_model(model).parameters(), model.get_output_embeddings().parameters()):
             weight.requires_grad_(True)
-    for working, exact in [] if sharded else weight_pairs(policy):
-        working.register_post_accumulate_grad_hook(partial(_hand_over, exact))
+    if not sharded:
+        for working, master_weight in weight_pairs(policy):
+            working.register_post_accumulate_grad_hook(partial(_move_gradient, master_weight))
     refresh_working_copy(policy)
     return policy
 
 
 @torch.no_grad()
 def refresh_working_copy(policy: Policy) -> None:
-    for working, exact in weight_pairs(policy):
-        own = exact.to(working.dtype) if isinstance(exact, DTensor) else exact  # less to gather
+    for working, master_weight in weight_pairs(policy):
+        own = master_weight.to(working.dtype) if isinstance(master_weight, DTensor) else master_weight  # less to gather
         working.copy_(own.full_tensor() if isinstance(own, DTensor) else own)
 
 
@@ -66,10 +67,10 @@ def weight_pairs(policy: Policy) -> list[tuple[Tensor, Tensor]]:
     if policy.master is None or policy.master is policy.model:
         return []
     pairs = zip(policy.model.parameters(), policy.master.parameters(), strict=True)
-    return [(working, exact) for working, exact in pairs if exact.requires_grad]
+    return [(working, master_weight) for working, master_weight in pairs if master_weight.requires_grad]
 
 
-def _hand_over(exact: Tensor, working: Tensor) -> None:
+def _move_gradient(master_weight: Tensor, working: Tensor) -> None:
     assert working.grad is not None
-    exact.grad = working.grad.float() if exact.grad is None else exact.grad.add_(working.grad)
+    master_weight.grad = working.grad.float() if master_weight.grad is None else master_weight.grad.add_(working.grad)
     working.grad = None

@@ -56,7 +56,9 @@ def load_base(
         config.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
     elif stored in EXPANDED_ON_LOAD:
         config.quantization_config["dequantize"] = True
-    model = (AutoModelForImageTextToText if encoder.images else AutoModelForCausalLM).from_pretrained(
+    model_class = AutoModelForImageTextToText if encoder.images else AutoModelForCausalLM
+    quantizing = four_bit_arguments(dtype, target) if quantization == "4bit" and not stored else {}
+    model = model_class.from_pretrained(
         name,
         revision=revision,
         config=config,
@@ -64,7 +66,7 @@ def load_base(
         attn_implementation=None if plain_reason else IMPLEMENTATION,
         trust_remote_code=False,
         use_safetensors=True,
-        **four_bit_arguments(dtype, target) if quantization == "4bit" and not stored else {},
+        **quantizing,
     )
     model.requires_grad_(False).to(target)
     keep_trainable(model)

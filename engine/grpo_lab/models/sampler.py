@@ -21,9 +21,9 @@ from grpo_lab.core.errors import InputError
 from grpo_lab.models.devices import total_memory
 from grpo_lab.models.fast.decoder import SharedPrefixDecoder, bytes_per_token
 from grpo_lab.models.fast.graphed_decoder import GraphedDecoder, is_worth_recording
-from grpo_lab.models.fast.lean_layer import weights_held_still
+from grpo_lab.models.fast.lean_layer import fixed_weights
 from grpo_lab.models.fast.prefix_cache import PrefixCache
-from grpo_lab.models.fast.prefix_tree import shared_opening
+from grpo_lab.models.fast.prefix_tree import common_prefix_length
 from grpo_lab.models.policy import Policy
 
 MAX_ROWS = 256
@@ -33,7 +33,7 @@ MEMORY_SHARE = 0.2  # for a batch's keys and values
 Listener = Callable[[list[list[int]]], None]
 
 
-@weights_held_still()
+@fixed_weights()
 def sample(
     policy: Policy,
     prompts: Sequence[Sequence[int]],
@@ -43,19 +43,20 @@ def sample(
     cache: PrefixCache | None = None,
 ) -> list[list[int]]:
     """A completion for each prompt, with its end token if it reached one. `on_token` sees them grow."""
-    if reason := why_no_room(policy, max(map(len, prompts)), decoding):
+    reason = why_no_room(policy, max(map(len, prompts)), decoding)
+    if reason:
         raise InputError(reason)
-    draws = _Draws(policy, prompts, seeds, decoding, on_token)
+    generation = _Generation(policy, prompts, seeds, decoding, on_token)
     decode = partial(_decode_shared, cache=cache) if policy.fast else _decode_plain
     budget = CPU_BATCH_TOKENS if policy.device.type == "cpu" else GPU_BATCH_TOKENS
-    opening = 0
+    prefix_length = 0
     if policy.fast:
-        opening = shared_opening(prompts)
+        prefix_length = common_prefix_length(prompts)
         budget = min(budget, int(MEMORY_SHARE * total_memory(policy.device) / bytes_per_token(policy)))
     with _without_checkpointing(policy):
-        for rows in _batches(prompts, opening, decoding.max_new_tokens, budget):
-            decode(policy, [prompts[row] for row in rows], rows, draws)
-    return draws.completions
+        for rows in _batches(prompts, prefix_length, decoding.max_new_tokens, budget):
+            decode(policy, [prompts[row] for row in rows], rows, generation)
+    return generation.completions
 
 
 @contextmanager
@@ -91,22 +92,22 @@ def ends_at_stop_string(policy: Policy, ids: Sequence[int], decoding: Decoding) 
     return any(stop in ending for stop in decoding.stop_strings)
 
 
-def _batches(prompts: Sequence[Sequence[int]], opening: int, new_tokens: int, budget: int) -> Iterator[list[int]]:
-    """Row numbers, in batches of bounded memory that keep a prompt's rows together. Their `opening` is held once."""
+def _batches(prompts: Sequence[Sequence[int]], prefix_length: int, new_tokens: int, budget: int) -> Iterator[list[int]]:
+    """Row numbers, in batches of bounded memory that keep a prompt's rows together. The common prefix counts once."""
     batch: list[int] = []
-    tokens = opening
+    tokens = prefix_length
     for prompt, numbered in groupby(enumerate(prompts), key=lambda pair: pair[1]):
         rows = [row for row, _ in numbered]
-        cost = len(prompt) - opening + len(rows) * new_tokens
+        cost = len(prompt) - prefix_length + len(rows) * new_tokens
         if batch and (tokens + cost > budget or len(batch) + len(rows) > MAX_ROWS):
             yield batch
-            batch, tokens = [], opening
+            batch, tokens = [], prefix_length
         batch += rows
         tokens += cost
     yield batch
 
 
-class _Draws:
+class _Generation:
     """Turns logits into each row's next token, and keeps the completions."""
 
     def __init__(
@@ -128,19 +129,22 @@ class _Draws:
         if decoding.repetition_penalty != 1:  # an image's tokens are negative, and never drawn
             self.prompt_tokens = [[token for token in set(prompt) if token >= 0] for prompt in prompts]
 
-    def is_open(self, row: int) -> bool:
+    def is_running(self, row: int) -> bool:
         return row not in self.ended
 
-    def draw(self, logits: Tensor, twins: list[list[int]]) -> Tensor:
-        """Each row of logits serves its twins: the rows whose prompts and tokens so far are the same."""
-        width = max(map(len, twins))
-        uniforms = [[self.randoms[row].random() for row in rows] + [0.0] * (width - len(rows)) for rows in twins]
+    def next_tokens(self, logits: Tensor, identical_rows: list[list[int]]) -> Tensor:
+        """Each row of logits serves a list of rows whose prompts and tokens so far are the same."""
+        width = max(map(len, identical_rows))
+        uniforms = []
+        for rows in identical_rows:
+            padding = [0.0] * (width - len(rows))
+            uniforms.append([self.randoms[row].random() for row in rows] + padding)
         if self.prompt_tokens:
-            logits = self._penalised(logits, [rows[0] for rows in twins])
+            logits = self._with_penalty(logits, [rows[0] for rows in identical_rows])
         tokens = choose(logits, uniforms, self.decoding)
-        for rows, chosen in zip(twins, tokens.tolist(), strict=True):
+        for rows, chosen in zip(identical_rows, tokens.tolist(), strict=True):
             for row, token in zip(rows, chosen, strict=False):
-                if self.is_open(row):
+                if self.is_running(row):
                     self._append(row, token)
         if self.on_token:
             self.on_token(self.completions)
@@ -153,7 +157,7 @@ class _Draws:
         if is_full or token in self.stop_ids or ends_at_stop_string(self.policy, completion, self.decoding):
             self.ended.add(row)
 
-    def _penalised(self, logits: Tensor, rows: list[int]) -> Tensor:
+    def _with_penalty(self, logits: Tensor, rows: list[int]) -> Tensor:
         seen = [self.prompt_tokens[row] + self.completions[row] for row in rows]
         width = max(map(len, seen))
         padded = [tokens + tokens[:1] * (width - len(tokens)) for tokens in seen]  # a token is penalised only once
@@ -177,71 +181,82 @@ def choose(logits: Tensor, uniforms: list[list[float]], decoding: Decoding) -> T
     if not totals.isfinite().all():
         raise FloatingPointError("the model's output is not a number")
     # In (0, total], so the first token to reach it has some probability.
-    targets = totals * torch.tensor([[1 - uniform for uniform in row] for row in uniforms], device=logits.device)
-    return torch.searchsorted(cumulative, targets)
+    shares = torch.tensor([[1 - uniform for uniform in row] for row in uniforms], device=logits.device)
+    return torch.searchsorted(cumulative, totals * shares)
 
 
 def _decode_shared(
-    policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws, cache: PrefixCache | None
+    policy: Policy, prompts: list[Sequence[int]], rows: list[int], generation: _Generation, cache: PrefixCache | None
 ) -> None:
-    """Where shapes may change, rows go through the model as one until their tokens differ."""
+    """The fast path. Identical rows share one row of the decoder, a slot, until their tokens differ."""
     by_prompt: dict[tuple[int, ...], list[int]] = {}
     for prompt, row in zip(prompts, rows, strict=True):
         by_prompt.setdefault(tuple(prompt), []).append(row)
+
     decoder: SharedPrefixDecoder
-    twins, most = list(by_prompt.values()), draws.decoding.max_new_tokens
-    if is_worth_recording(policy.device, most):
-        row_prompts = [number for number, same in enumerate(twins) for _ in same]
-        decoder = GraphedDecoder(policy, list(by_prompt), cache, row_prompts, most)
-        twins = [[row] for same in twins for row in same]
+    max_new_tokens = generation.decoding.max_new_tokens
+    if is_worth_recording(policy.device, max_new_tokens):
+        # A CUDA graph's shapes are fixed, so each row has a slot of its own from the start.
+        slots, slot_prompts = [], []
+        for number, prompt_rows in enumerate(by_prompt.values()):
+            slots += [[row] for row in prompt_rows]
+            slot_prompts += [number] * len(prompt_rows)
+        decoder = GraphedDecoder(policy, list(by_prompt), cache, slot_prompts, max_new_tokens)
     else:
+        slots = list(by_prompt.values())
         decoder = SharedPrefixDecoder(policy, list(by_prompt), cache, len(rows))
+
     while True:
-        draws.draw(decoder.logits(), twins)
-        branches: dict[tuple[int, int], list[int]] = {}
-        ended: dict[int, list[int]] = {}
-        for place, same in enumerate(twins):
-            for row in same:
-                if draws.is_open(row):
-                    branches.setdefault((place, draws.completions[row][-1]), []).append(row)
+        generation.next_tokens(decoder.logits(), slots)
+        branches: dict[tuple[int, int], list[int]] = {}  # the running rows, by their slot and their new token
+        ended: dict[int, list[int]] = {}  # by slot, the tokens that went through the model
+        for slot, slot_rows in enumerate(slots):
+            for row in slot_rows:
+                completion = generation.completions[row]
+                if generation.is_running(row):
+                    branches.setdefault((slot, completion[-1]), []).append(row)
                 else:
-                    ended[place] = draws.completions[row][:-1]
+                    ended[slot] = completion[:-1]
         decoder.remember(ended)
         if not branches:
             return
+
         order = _with_fewest_moves(list(branches))
-        places, tokens = map(list, zip(*order, strict=True))
-        if places != list(range(len(twins))):
-            decoder.keep_rows(places)
-        twins = [branches[branch] for branch in order]
-        decoder.advance(torch.tensor(tokens, device=policy.device))
+        parents = [slot for slot, _ in order]
+        if parents != list(range(len(slots))):
+            decoder.keep_rows(parents)
+        slots = [branches[branch] for branch in order]
+        decoder.advance(torch.tensor([token for _, token in order], device=policy.device))
 
 
 def _with_fewest_moves(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """One branch of each place stays there, and the others fill the gaps."""
+    """Orders (slot, token) pairs so that one branch of each slot stays there, and the others fill the gaps."""
     staying = {branch[0]: branch for branch in branches if branch[0] < len(branches)}
     moving = (branch for branch in branches if staying.get(branch[0]) != branch)
-    return [staying.get(place) or next(moving) for place in range(len(branches))]
+    return [staying.get(slot) or next(moving) for slot in range(len(branches))]
 
 
-def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int], draws: _Draws) -> None:
-    def force_our_draw(input_ids: Tensor, logits: Tensor) -> Tensor:
-        return torch.full_like(logits, -torch.inf).scatter_(1, draws.draw(logits, [[row] for row in rows]), 0.0)
+def _decode_plain(policy: Policy, prompts: list[Sequence[int]], rows: list[int], generation: _Generation) -> None:
+    """Through transformers' `generate`, which is left no choice but the token sampled here."""
+
+    def force_sampled_token(input_ids: Tensor, logits: Tensor) -> Tensor:
+        tokens = generation.next_tokens(logits, [[row] for row in rows])
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens, 0.0)
 
     def have_ended(input_ids: Tensor, logits: Tensor) -> Tensor:
-        return torch.tensor([not draws.is_open(row) for row in rows], device=input_ids.device)
+        return torch.tensor([not generation.is_running(row) for row in rows], device=input_ids.device)
 
     tokenizer = policy.encoder.tokenizer
     batch = tokenizer.pad({"input_ids": [list(ids) for ids in prompts]}, padding_side="left", return_tensors="pt")
     settings = GenerationConfig(
-        max_new_tokens=draws.decoding.max_new_tokens,
-        eos_token_id=sorted(draws.stop_ids),
+        max_new_tokens=generation.decoding.max_new_tokens,
+        eos_token_id=sorted(generation.stop_ids),
         pad_token_id=tokenizer.pad_token_id,
         disable_compile=True,
     )
     policy.model.generate(
         **batch.to(policy.device),
         generation_config=settings,
-        logits_processor=[force_our_draw],
+        logits_processor=[force_sampled_token],
         stopping_criteria=[have_ended],
     )

@@ -10,7 +10,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ TOWER_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
 @dataclass(frozen=True)
-class Shown:
+class ImageInput:
     """An image with the options that it is processed with."""
 
     image: Image
@@ -41,7 +42,7 @@ class Shown:
 class ImageToken(int):
     """Negative, so that it is no token of any vocabulary."""
 
-    shown: Shown
+    source: ImageInput
     index: int
 
 
@@ -70,24 +71,25 @@ class ImageEncoder:
             token = self.processor.image_token
             raise InputError(f"A prompt has {len(images)} images, and {token} {ids.count(self.placeholder)} times.")
         waiting, settings = iter(images), json.dumps(options, sort_keys=True)
-        parts = (self._tokens(next(waiting), settings) if token == self.placeholder else [token] for token in ids)
-        return [token for part in parts for token in part]
+        expanded = []
+        for token in ids:
+            expanded += self._tokens(next(waiting), settings) if token == self.placeholder else [token]
+        return expanded
 
     def _tokens(self, image: Image, options: str) -> list[int]:
         if (image.size, options) not in self._layouts:  # which depends on the size alone
             processed = self.process(Pillow.new("RGB", image.size, "white"), options)
             grid = processed.get("image_grid_thw")
-            merged = (
-                None if grid is None else tuple((grid[0, 1:] // self.processor.image_processor.merge_size).tolist())
-            )
-            self._layouts[image.size, options] = processed["input_ids"][0].tolist(), merged
+            if grid is not None:
+                grid = tuple((grid[0, 1:] // self.processor.image_processor.merge_size).tolist())
+            self._layouts[image.size, options] = processed["input_ids"][0].tolist(), grid
         layout, grid = self._layouts[image.size, options]
-        shown, ids, index = Shown(image, options, grid), [], 0
+        source, ids, index = ImageInput(image, options, grid), [], 0
         key = int(hashlib.sha256(f"{image.digest}{options}".encode()).hexdigest()[:11], 16)
         for token in layout:
             if token == self.placeholder:
                 token = ImageToken(-1 - (key << INDEX_BITS | index))
-                token.shown, token.index, index = shown, index, index + 1
+                token.source, token.index, index = source, index, index + 1
             ids.append(token)
         return ids
 
@@ -110,22 +112,28 @@ class Vision:
         has_grid = hasattr(self.model.base_model, "get_rope_index")
         inputs = {"inputs_embeds": embeds[None], "position_ids": positions if has_grid else positions[0]}
         if (tokens < 0).any():
-            originals = {int(token): token for row in tree.rows for token in row if isinstance(token, ImageToken)}
-            runs = groupby((originals[token] for token in tokens[tokens < 0].tolist()), lambda token: token.shown)
-            features = torch.cat([self._features_of(shown)[:, [t.index for t in run]] for shown, run in runs], dim=1)
+            features = self._token_features(tree, tokens[tokens < 0].tolist())
             mask = torch.from_numpy(tokens < 0).to(device)
             inputs["inputs_embeds"] = embeds.masked_scatter(mask[:, None], features[0])[None]
             if len(features) > 1:  # Qwen3-VL adds the others to its first layers' outputs
                 inputs |= {"visual_pos_masks": mask[None], "deepstack_visual_embeds": list(features[1:])}
         return inputs
 
+    def _token_features(self, tree: PrefixTree, ids: list[int]) -> Tensor:
+        # The tree's arrays have plain numbers. Its rows still have the tokens, which know their images.
+        by_id = {int(token): token for token in chain(*tree.rows) if isinstance(token, ImageToken)}
+        parts = []
+        for source, run in groupby((by_id[each] for each in ids), attrgetter("source")):
+            parts.append(self._features_of(source)[:, [token.index for token in run]])
+        return torch.cat(parts, dim=1)
+
     @torch.no_grad()
-    def _features_of(self, shown: Shown) -> Tensor:
+    def _features_of(self, source: ImageInput) -> Tensor:
         """[kinds, tokens, hidden]."""
-        key = (shown.image.digest, shown.options)
+        key = (source.image.digest, source.options)
         with self._lock:
             if key not in self._features:
-                processed = self.encoder.process(shown.image.pixels(), shown.options).to(self.model.device)
+                processed = self.encoder.process(source.image.pixels(), source.options).to(self.model.device)
                 given = {name: processed[name] for name in TOWER_INPUTS if name in processed}
                 output = self.model.base_model.get_image_features(**given, return_dict=True)
                 kinds = [torch.cat(list(output.pooler_output))]
@@ -143,7 +151,7 @@ class Vision:
 def positions_of(row: Sequence[int]) -> Ints:
     """[3, tokens]: time, row and column. They differ only within an image that has a grid."""
     parts, start = [], 0
-    for grid, run in groupby(row, lambda token: token.shown.grid if isinstance(token, ImageToken) else None):
+    for grid, run in groupby(row, lambda token: token.source.grid if isinstance(token, ImageToken) else None):
         places = np.arange(len(list(run)))
         parts.append(start + np.stack([0 * places, *np.divmod(places, grid[1])] if grid else [places] * 3))
         start += max(grid) if grid else len(places)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import count, groupby
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,21 +10,22 @@ from grpo_lab.config.sections import Decoding, Sampling
 from grpo_lab.core.messages import Reply
 from grpo_lab.distributed.process_group import ProcessGroup
 from grpo_lab.models.chunks import Chunks
+from grpo_lab.models.encoding import Encoder
 from grpo_lab.models.fast.prefix_cache import PrefixCache
 from grpo_lab.models.policy import Policy
 from grpo_lab.models.sampler import ends_at_stop_string, sample, why_no_room
 from grpo_lab.rollouts.collector import Actor, Request, Response
 
 
-class Drawn(NamedTuple):
+class Completion(NamedTuple):
     ids: list[int]
-    logprobs: Sequence[float] = ()
+    logprobs: Sequence[float] = ()  # from a sampler whose probabilities are not the trainer's
 
 
-Sampler = Callable[[Sequence[Sequence[int]], Sequence[int], Decoding, PrefixCache | None], list[Drawn]]
+Sampler = Callable[[Sequence[Sequence[int]], Sequence[int], Decoding, PrefixCache | None], list[Completion]]
 
 
-class OwnSampler:
+class NativeSampler:
     """Each row has its own seed, so fewer rows at a time give the same samples."""
 
     def __init__(self, policy: Policy) -> None:
@@ -32,44 +33,45 @@ class OwnSampler:
 
     def __call__(
         self, prompts: Sequence[Sequence[int]], seeds: Sequence[int], decoding: Decoding, cache: PrefixCache | None
-    ) -> list[Drawn]:
-        def draw() -> list[Drawn]:
-            affordable = None if self.chunks.most_rows else cache
-            return [
-                Drawn(ids)
-                for part in self.chunks.split(len(prompts))
-                for ids in sample(self.policy, prompts[part], seeds[part], decoding, cache=affordable)
-            ]
+    ) -> list[Completion]:
+        def draw() -> list[Completion]:
+            affordable = None if self.chunks.most_rows else cache  # no cache once memory has run out
+            completions = []
+            for part in self.chunks.split(len(prompts)):
+                completions += sample(self.policy, prompts[part], seeds[part], decoding, cache=affordable)
+            return [Completion(ids) for ids in completions]
 
         return self.chunks.retrying(len(prompts), draw)
 
 
 def model_actor(policy: Policy, decoding: Decoding, sampler: Sampler | None = None) -> Actor:
-    encoder, draw = policy.encoder, sampler or OwnSampler(policy)
+    """Encodes the requests' prompts, samples a completion for each that fits the context, and decodes the replies."""
+    encoder = policy.encoder
+    generate = sampler or NativeSampler(policy)
 
     def act(requests: Sequence[Request]) -> list[Response]:
-        prompts: list[list[int]] = []
-        for _, alike in groupby(requests, lambda each: (each.prompt, [reply.ids for reply in each.earlier])):
-            first, *others = alike
-            prompts += [encoder.encode_prompt(first.prompt, first.earlier)] * (1 + len(others))
-        decodings = [decoding.for_task(request.episode.task) for request in requests]
-        responses = [
-            Response(Reply(""), no_room=why_no_room(policy, len(ids), own))
-            for ids, own in zip(prompts, decodings, strict=True)
-        ]
+        prompts = _encode_prompts(encoder, requests)
         scratch = requests[0].scratch
         cache = None if scratch is None else scratch.setdefault("cache", PrefixCache())
-        fitting = [row for row, response in enumerate(responses) if not response.no_room]
-        for own in dict.fromkeys(decodings[row] for row in fitting):
-            rows = [row for row in fitting if decodings[row] == own]
+
+        responses = []
+        by_decoding: dict[Decoding, list[int]] = {}  # a task may have sampling settings of its own
+        for row, request in enumerate(requests):
+            settings = decoding.for_task(request.episode.task)
+            no_room = why_no_room(policy, len(prompts[row]), settings)
+            responses.append(Response(Reply(""), no_room=no_room))
+            if not no_room:
+                by_decoding.setdefault(settings, []).append(row)
+
+        for settings, rows in by_decoding.items():
             seeds = [requests[row].seed for row in rows]
-            drawn = draw([prompts[row] for row in rows], seeds, own, cache)
-            for row, (ids, logprobs) in zip(rows, drawn, strict=True):
+            completions = generate([prompts[row] for row in rows], seeds, settings, cache)
+            for row, (ids, logprobs) in zip(rows, completions, strict=True):
                 prompt = requests[row].prompt
                 reply = encoder.decode_reply(ids, encoder.opening(prompt, prompts[row])).after(prompt)
-                if ends_at_stop_string(policy, ids, own):
+                if ends_at_stop_string(policy, ids, settings):
                     reply = replace(reply, finished=True)
-                responses[row] = Response(reply, prompts[row], ids, own.temperature, logprobs=logprobs)
+                responses[row] = Response(reply, prompts[row], ids, settings.temperature, logprobs=logprobs)
         if cache:
             cache.end_turn()
         return responses
@@ -77,12 +79,23 @@ def model_actor(policy: Policy, decoding: Decoding, sampler: Sampler | None = No
     return act
 
 
+def _encode_prompts(encoder: Encoder, requests: Sequence[Request]) -> list[list[int]]:
+    """A group's equal prompts are encoded once."""
+    prompts, previous = [], None
+    for request in requests:
+        history = (request.prompt, [reply.ids for reply in request.earlier])
+        if history != previous:
+            ids, previous = encoder.encode_prompt(request.prompt, request.earlier), history
+        prompts.append(ids)
+    return prompts
+
+
 class Actors:
     """The policy in training as an actor: its groups are sampled by all ranks, each group whole on one."""
 
     def __init__(self, policy: Policy, sampling: Sampling, process_group: ProcessGroup) -> None:
         self.policy, self.sampling, self.process_group = policy, sampling, process_group
-        self.sampler: Sampler = OwnSampler(policy)
+        self.sampler: Sampler = NativeSampler(policy)
         # Which ranks get each share of the requests. Ranks that hold one vLLM engine between them get the same.
         self.replicas = [[rank] for rank in range(process_group.size)]
         self._waves, self._scratches = count(), dict[int, dict[str, Any]]()

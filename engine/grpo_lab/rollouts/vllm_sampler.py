@@ -15,7 +15,7 @@ from grpo_lab.models.adapters import ADAPTER, is_same_model
 from grpo_lab.models.download import local_folder
 from grpo_lab.models.policy import Policy
 from grpo_lab.models.sampler import ends_at_stop_string
-from grpo_lab.rollouts.model_actor import Actors, Drawn
+from grpo_lab.rollouts.model_actor import Actors, Completion
 
 SERVER_WAIT_SECONDS = 120.0
 CONCURRENT_REQUESTS = 64  # TRL's client keeps this many connections
@@ -86,7 +86,7 @@ class VllmSampler:
         self.policy, self.step, self.context = policy, step, context_length(config, policy)
         self._synced_at: int | None = None
 
-    def __call__(self, prompts: Prompts, seeds: Sequence[int], decoding: Decoding, cache: Any) -> list[Drawn]:
+    def __call__(self, prompts: Prompts, seeds: Sequence[int], decoding: Decoding, cache: Any) -> list[Completion]:
         if (needed := max(map(len, prompts)) + decoding.max_new_tokens) > self.context:
             raise InputError(f"backend.vllm_context: is {self.context}, and a prompt with its reply may take {needed}.")
         if self._synced_at != self.step():
@@ -109,7 +109,9 @@ class VllmSampler:
         drawn = []
         for ids, row in zip(completions, logprobs, strict=True):
             length = self._length_to_stop_string(ids, decoding)
-            drawn.append(Drawn(list(ids[:length]), [torch.nan if own is None else own for own, *_ in row[:length]]))
+            drawn.append(
+                Completion(list(ids[:length]), [torch.nan if own is None else own for own, *_ in row[:length]])
+            )
         return drawn
 
     def _length_to_stop_string(self, ids: Sequence[int], decoding: Decoding) -> int:

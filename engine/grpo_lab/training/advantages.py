@@ -34,8 +34,9 @@ ESTIMATORS = {"group": scaled_by_group, "batch": scaled_by_batch, "none": unscal
 
 def layer_scores(groups: Sequence[Group], names: Sequence[str]) -> np.ma.MaskedArray:
     """[groups, samples, layers], masked where a layer does not apply."""
-    layers = [[rollout.layers for rollout in group.rollouts] for group in groups]
-    scores = [[[each.get(name) for name in names] for each in group] for group in layers]
+    scores = []
+    for group in groups:
+        scores.append([list(map(rollout.layers.get, names)) for rollout in group.rollouts])
     return np.ma.masked_invalid(np.array(scores, dtype=float))
 
 
@@ -45,7 +46,7 @@ def layer_spreads(groups: Sequence[Group], names: Sequence[str]) -> Floats:
 
 
 def advantages(groups: Sequence[Group], weights: Mapping[str, float], scale: str) -> Floats:
-    """[groups, samples]."""
+    """[groups, samples]: each rollout's weighted reward, against the others of its group."""
     totals = _weighted_scores(groups, weights).sum(axis=2)
     return ESTIMATORS[scale](totals, totals)
 
@@ -58,8 +59,8 @@ def advantage_shares(groups: Sequence[Group], weights: Mapping[str, float], scal
     weighted = _weighted_scores(groups, weights)
     estimate, totals = ESTIMATORS[scale], weighted.sum(axis=2)
     parts = [estimate(weighted[:, :, layer], totals) for layer in range(len(weights))]
-    pulls = np.einsum("lgs,gs->l", parts, estimate(totals, totals))
-    return pulls / pulls.sum() if pulls.any() else np.full(len(weights), np.nan)
+    projections = np.einsum("lgs,gs->l", parts, estimate(totals, totals))
+    return projections / projections.sum() if projections.any() else np.full(len(weights), np.nan)
 
 
 def _filled_scores(groups: Sequence[Group], names: Sequence[str]) -> Floats:

@@ -13,7 +13,7 @@ from grpo_lab.core.seeds import derive_seed
 from grpo_lab.envs.contract import Problem
 from grpo_lab.models.adapters import frozen_copy
 from grpo_lab.models.chunks import Chunks
-from grpo_lab.models.fast.prefix_cache import KeptOpening, PrefixCache, keeping_prompts_for_the_loss
+from grpo_lab.models.fast.prefix_cache import PrefixCache, ReferencePrefixCache, caching_prompts_for_loss
 from grpo_lab.models.policy import Policy
 from grpo_lab.rollouts.collector import Actor, Group, add_group_layers, collect
 from grpo_lab.rollouts.model_actor import Actors
@@ -61,7 +61,7 @@ class Grpo:
         lesson.task.scorer.progress = {"global_step": step, "max_steps": self.curriculum.schedule.steps}
         problems = self._problems(lesson, "grpo", step, self.settings.prompts_per_step)
         keeps_prompts = for_update and self._keeps_prompts and not self._chunks.most_rows
-        with keeping_prompts_for_the_loss() if keeps_prompts else nullcontext() as self._kept_prompts:
+        with caching_prompts_for_loss() if keeps_prompts else nullcontext() as self._kept_prompts:
             groups = self._collect(lesson, problems, "samples", step)
 
         metrics = policy_metrics(groups, weights) | own_curves(lesson.task.env, groups, weights)
@@ -145,10 +145,15 @@ class Grpo:
         """Every turn of a rollout has the rollout's advantage."""
         for rollout, advantage in zip(group.rollouts, advantages, strict=True):
             for turn in rollout.turns:
-                said = turn.response
-                is_in_loss = said.reply.finished or not self.settings.mask_truncated_completions
+                response = turn.response
+                is_in_loss = response.reply.finished or not self.settings.mask_truncated_completions
                 yield TrainingRow(
-                    said.prompt_ids, said.completion_ids, advantage, said.temperature, is_in_loss, said.logprobs
+                    response.prompt_ids,
+                    response.completion_ids,
+                    advantage,
+                    response.temperature,
+                    is_in_loss,
+                    response.logprobs,
                 )
 
     def _add_sampler_weights(self, batches: list[Batch]) -> dict[str, float]:
@@ -170,7 +175,7 @@ class Reference:
     def __init__(self, policy: Policy, frozen: Policy | None) -> None:
         if frozen is None and policy.fast:
             frozen = frozen_copy(policy)
-        self.policy, self._opening = frozen or policy, KeptOpening()
+        self.policy, self._prefix_cache = frozen or policy, ReferencePrefixCache()
         # Unsloth's model cannot be copied. So off the fast path, the policy gets its first adapter weights back.
         trained = [] if frozen else [weight for weight in policy.model.parameters() if weight.requires_grad]
         self._first_weights = {weight: weight.detach().clone() for weight in trained}
@@ -179,7 +184,7 @@ class Reference:
     def add_logprobs(self, batches: list[Batch], gradients: Gradients) -> None:
         cache = None
         if self.policy.fast:
-            cache = self._opening.of(self.policy, [row.prompt_ids for batch in batches for row in batch.rows])
+            cache = self._prefix_cache.of(self.policy, [row.prompt_ids for batch in batches for row in batch.rows])
         with self._at_the_start():
             for batch in batches:
                 batch.reference_logprobs = gradients.fixed_logprobs(self.policy, batch, cache)

@@ -18,7 +18,7 @@ class Layout(Protocol):
     """Says which keys each packed token attends to."""
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """query [tokens, kv heads, queries a kv head, dim], key and value [tokens, kv heads, dim].
+        """query [tokens, kv heads, queries per kv head, dim], key and value [tokens, kv heads, dim].
 
         Returns query's shape.
         """
@@ -28,7 +28,8 @@ def why_not_fast(config: PreTrainedConfig) -> str | None:
     if config.model_type not in MODEL_TYPES + TEXT_TYPES_OF_VISION_MODELS:
         return f"the {config.model_type} architecture is not among those checked against the plain path"
     layer_types = getattr(config, "layer_types", None)
-    if set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None):
+    has_window = set(layer_types) != {"full_attention"} if layer_types else getattr(config, "sliding_window", None)
+    if has_window:
         return "the model attends through a sliding window"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "the model's position encoding changes with the batch's length"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-MOST_ROWS = 64
+MAX_ROWS = 64
 OPTIONS = {"size_asserts": False, "alignment_asserts": False}  # packed weights have no strides to check
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,7 +31,7 @@ def fused(function: Function) -> Function:
 
     @wraps(function)
     def call(rows: torch.Tensor, *others: Any) -> Any:
-        pays = _is_on and len(rows) <= MOST_ROWS and not torch.is_grad_enabled()
-        return (compiled() if pays else function)(rows, *others)
+        is_worth_it = _is_on and len(rows) <= MAX_ROWS and not torch.is_grad_enabled()
+        return (compiled() if is_worth_it else function)(rows, *others)
 
     return cast(Function, call)

@@ -1,7 +1,7 @@
 """The shared-prefix decoder on a GPU, where launching a step's kernels takes far longer than running them.
 
 A step is recorded once as a CUDA graph and then replayed, so no shape may change: finished rows go on
-computing unseen, and a row attends to its whole store with the unused part masked.
+computing unseen, and a row attends to its whole cache with the unused part masked.
 """
 
 import threading
@@ -16,12 +16,12 @@ from grpo_lab.models.fast.decoder import SharedPrefixDecoder
 from grpo_lab.models.fast.prefix_cache import PrefixCache
 from grpo_lab.models.policy import Policy
 
-FEWEST_TOKENS = 8
+MIN_TOKENS = 8
 FIRST_CAPACITY = 256
 
 
 def is_worth_recording(device: torch.device, max_new_tokens: int) -> bool:
-    return device.type == "cuda" and max_new_tokens >= FEWEST_TOKENS
+    return device.type == "cuda" and max_new_tokens >= MIN_TOKENS
 
 
 class _Recorder:
@@ -66,7 +66,7 @@ class GraphedDecoder(SharedPrefixDecoder):
             capacity = min(self.max_new_tokens, max(FIRST_CAPACITY, 2 * self.length))
             self._grow(capacity)
             self.sampled[..., self.length :, :] = 0  # masked, but a stray NaN would pass the mask
-            self._look_at(capacity)
+            self._make_views(capacity)
             self.unused = self.bias[..., self.pooled : self.pooled + capacity]
             self.unused[..., self.length :] = -torch.inf
             self.graph = self._record()

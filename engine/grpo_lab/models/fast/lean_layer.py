@@ -18,18 +18,18 @@ from grpo_lab.models.fast.projection import Projection, projection
 
 LEAN_TYPES = ("llama", "qwen2", "qwen3", "mistral", "smollm3", "qwen3_vl_text", "qwen2_5_vl_text")
 
-_held: ContextVar[dict[nn.Module, "_Parts"] | None] = ContextVar("held", default=None)
+_fixed_parts: ContextVar[dict[nn.Module, "_Parts"] | None] = ContextVar("fixed", default=None)
 
 
 @contextmanager
-def weights_held_still() -> Iterator[None]:
+def fixed_weights() -> Iterator[None]:
     """While nothing trains, each layer's parts are put together once."""
-    token = _held.set({})
+    token = _fixed_parts.set({})
     try:
         with torch.no_grad():
             yield
     finally:
-        _held.reset(token)
+        _fixed_parts.reset(token)
 
 
 def use_lean_layers(backbone: Any) -> None:
@@ -48,13 +48,14 @@ class _LeanLayer(nn.Module):
     def forward(self: Any, hidden_states: Tensor, *args: Any, packed_layout: Any = None, **kwargs: Any) -> Tensor:
         if packed_layout is None:
             return super().forward(hidden_states, *args, **kwargs)
-        if (held := _held.get()) is None:
-            held = {}
-        parts = held[self] = held.get(self) or _parts_of(self, hidden_states.dtype)
+        fixed = _fixed_parts.get()
+        if fixed is None:
+            fixed = {}
+        parts = fixed[self] = fixed.get(self) or _parts_of(self, hidden_states.dtype)
         hidden = hidden_states[0]  # [tokens, hidden]
         query, key, value = _before_attention(hidden, parts, *kwargs["position_embeddings"])
-        mixed = packed_layout.attend(self.self_attn.layer_idx, query, key, value, parts.dim**-0.5)
-        return _after_attention(hidden, parts, mixed)
+        attended = packed_layout.attend(self.self_attn.layer_idx, query, key, value, parts.dim**-0.5)
+        return _after_attention(hidden, parts, attended)
 
 
 class _Norm(NamedTuple):
@@ -67,12 +68,12 @@ class _Norm(NamedTuple):
 
 class _Parts(NamedTuple):
     norms: list[_Norm]  # before attention, before the MLP, and any for queries and keys
-    to_heads: Projection
-    from_heads: Projection
+    qkv: Projection
+    output: Projection
     gate_and_up: Projection
     down: Projection
     activation: Callable[[Tensor], Tensor]
-    queries_a_kv_head: int
+    queries_per_kv_head: int
     dim: int
     has_rope: bool
 
@@ -97,22 +98,24 @@ def _parts_of(layer: Any, dtype: torch.dtype) -> _Parts:
 @fused
 def _before_attention(hidden: Tensor, parts: _Parts, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """cos and sin are [1, tokens, dim]."""
-    heads = parts.to_heads(parts.norms[0](hidden)).view(hidden.shape[0], -1, parts.dim)
-    kv_heads = heads.shape[1] // (parts.queries_a_kv_head + 2)
-    sizes = [parts.queries_a_kv_head * kv_heads, kv_heads]
-    turning, value = heads.split_with_sizes([sum(sizes), kv_heads], dim=1)
+    heads = parts.qkv(parts.norms[0](hidden)).view(hidden.shape[0], -1, parts.dim)
+    kv_heads = heads.shape[1] // (parts.queries_per_kv_head + 2)
+    sizes = [parts.queries_per_kv_head * kv_heads, kv_heads]
+    query_key, value = heads.split_with_sizes([sum(sizes), kv_heads], dim=1)
     if len(parts.norms) > 2:
-        query, key = turning.split_with_sizes(sizes, dim=1)
-        turning = torch.cat([parts.norms[2](query), parts.norms[3](key)], dim=1)
+        query, key = query_key.split_with_sizes(sizes, dim=1)
+        query_key = torch.cat([parts.norms[2](query), parts.norms[3](key)], dim=1)
     if parts.has_rope:
-        first, second = turning.chunk(2, dim=2)
-        turning = torch.addcmul(turning * cos.transpose(0, 1), torch.cat([-second, first], dim=2), sin.transpose(0, 1))
-    query, key = turning.split_with_sizes(sizes, dim=1)
+        first, second = query_key.chunk(2, dim=2)
+        query_key = torch.addcmul(
+            query_key * cos.transpose(0, 1), torch.cat([-second, first], dim=2), sin.transpose(0, 1)
+        )
+    query, key = query_key.split_with_sizes(sizes, dim=1)
     return query.view(hidden.shape[0], kv_heads, -1, parts.dim), key, value
 
 
 @fused
-def _after_attention(hidden: Tensor, parts: _Parts, mixed: Tensor) -> Tensor:
-    hidden = hidden + parts.from_heads(mixed.flatten(1))
+def _after_attention(hidden: Tensor, parts: _Parts, attended: Tensor) -> Tensor:
+    hidden = hidden + parts.output(attended.flatten(1))
     gate, up = parts.gate_and_up(parts.norms[1](hidden)).chunk(2, dim=1)
     return (hidden + parts.down(parts.activation(gate) * up))[None]

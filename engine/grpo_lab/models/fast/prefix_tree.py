@@ -40,8 +40,8 @@ def build_tree(rows: Sequence[Sequence[int]]) -> PrefixTree:
     return PrefixTree(np.concatenate(tokens), np.concatenate(positions), ends[:size], paths, rows)
 
 
-def shared_opening(rows: Sequence[Sequence[int]]) -> int:
-    """How many tokens all rows open with."""
+def common_prefix_length(rows: Sequence[Sequence[int]]) -> int:
+    """How many tokens all rows begin with."""
     return shared_length(np.asarray(min(rows, key=tuple)), np.asarray(max(rows, key=tuple)))
 
 
