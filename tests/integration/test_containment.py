@@ -140,13 +140,15 @@ def test_logs_of_data_lose_tokens_and_nothing_else(secrets, monkeypatch, tmp_pat
 
 
 STUCK_WORKER = """
-import chess, pathlib, re, subprocess, sys
+import chess, os, pathlib, re, subprocess, sys, time
 from grpo_lab.process import sandbox
 from grpo_lab.envs.rookworld.stockfish import Stockfish
 from grpo_lab.training import worker
 
 def job(reporter):
     subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"], start_new_session=True)
+    if hasattr(os, "fork") and not os.fork():  # it inherits every pipe of the worker
+        time.sleep(600)
     Stockfish(depth=99).begin(chess.Board())
     print("last words")
     # A match that never ends, and lets no other thread of the sandbox run.

@@ -17,11 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from grpo_lab.config.loading import load_config, without_local_paths
 from grpo_lab.core.errors import WorkError
 from grpo_lab.evaluation.stored import stored_evaluation
-from grpo_lab.hub import export
+from grpo_lab.hub import model_files
 from grpo_lab.hub.curves import PublicCurves
 from grpo_lab.hub.example_prompt import example_prompt
-from grpo_lab.hub.export import export_run
-from grpo_lab.hub.exporter import export_to_folder
+from grpo_lab.hub.export import export_run, export_to_folder
 from grpo_lab.hub.snippet import prompt_code
 from grpo_lab.models.adapters import with_adapter
 from grpo_lab.models.encoding import Encoder
@@ -112,14 +111,14 @@ def test_a_vision_run_merges(store, tmp_path):
 
 
 def test_an_export_that_is_not_the_trained_model_is_refused(run, exports_here, tmp_path, monkeypatch):  # noqa: F811
-    real = export._edit_json
+    real = model_files._edit_json
 
     def lose_the_update(path, changes):
         if (weights := path.with_name("adapter_model.safetensors")).exists():
             save_file(load_file(run.start_adapter / weights.name), weights)
         real(path, changes)
 
-    monkeypatch.setattr(export, "_edit_json", lose_the_update)
+    monkeypatch.setattr(model_files, "_edit_json", lose_the_update)
     with pytest.raises(WorkError, match="not the trained model"):
         export_to_folder(run, tmp_path / "out")
     assert not list((tmp_path / "out").iterdir())
@@ -239,7 +238,7 @@ def stored_in_fp8(model, folder):
         weights[name] = (weights[name] * 100).to(torch.float8_e4m3fn)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
-    export._edit_json(folder / "config.json", {"quantization_config": settings})
+    model_files._edit_json(folder / "config.json", {"quantization_config": settings})
     return str(folder)
 
 
@@ -270,6 +269,6 @@ def test_a_checkpoint_that_could_not_merge_is_refused_before_training(
     settings, changes, message, model, store, tmp_path
 ):
     base = Path(shutil.copytree(model, tmp_path / "base"))
-    export._edit_json(base / "config.json", {"quantization_config": settings})
+    model_files._edit_json(base / "config.json", {"quantization_config": settings})
     run = train_here(store, tiny_config(str(base), **changes))
     assert message in run.status().failure.cause and not run.has_begun

@@ -79,10 +79,10 @@ def test_an_error_or_a_death_costs_one_request(inference, finished_run):
     with pytest.raises(InputError, match="context of 1024"):
         ask(inference, choose(finished_run, "base"), "word " * 2000)
     stream = inference.stream(PlayRequest(finished_run.config, 0, (), choose(finished_run, "base"), None))
-    inference._process.kill()
+    inference._client.process.kill()
     with pytest.raises(WorkError, match="process ended"):
         list(stream)
-    inference._process.wait()
+    inference._client.process.wait()
     assert len(list(inference.stream(PlayRequest(finished_run.config, 0, (), Scripted("oracle"), 1)))) == 2
 
 

@@ -140,6 +140,14 @@ def test_a_long_runs_curves_are_thinned_and_end_on_its_newest_step(model, store)
     ]
 
 
+def test_a_stored_failure_without_a_kind_still_opens(model, store):
+    run = store.create(tiny_config(model))
+    stored = '{"state": "failed", "queued_at": 1, "failure": {"cause": "It broke.", "remedy": "Mend it."}}'
+    (run.folder / "status.json").write_text(stored)
+    status = run.status()
+    assert (status.state, status.failure.kind, str(status.failure)) == ("failed", "other", "It broke. Mend it.")
+
+
 @pytest.mark.parametrize(
     ("code", "cause"),
     [

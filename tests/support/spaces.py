@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from grpo_lab.hub import exporter
+from grpo_lab.hub import export
 from grpo_lab.hub.export import export_run
 from tests.support.stand_in_hub import TOKEN, Repo
 
@@ -17,7 +17,7 @@ VALIDATED = {"train__eval_steps": 6, "eval__episodes": 2}
 @pytest.fixture
 def exports_here(monkeypatch):
     """The child's job, without the seconds that a new process takes."""
-    monkeypatch.setattr(exporter, "_in_a_child", export_run)
+    monkeypatch.setattr(export, "_export_in_a_child", export_run)
 
 
 @pytest.fixture

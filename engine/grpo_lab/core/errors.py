@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from grpo_lab.core.redaction import redact
 
@@ -14,6 +15,17 @@ class LabError(Exception):
 
     def __str__(self) -> str:
         return redact(super().__str__())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_error, (type(self), self.args, vars(self))
+
+
+def rebuild_error(kind: type[LabError], args: tuple[Any, ...], attributes: dict[str, Any]) -> LabError:
+    """For another process. Pickle would call the constructor with `args`, which a subclass's may not take."""
+    error = OSError.__new__(kind) if issubclass(kind, OSError) else Exception.__new__(kind)
+    error.args = args
+    vars(error).update(attributes)
+    return error
 
 
 class InputError(LabError):

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import httpx
 from huggingface_hub.errors import (
@@ -18,12 +19,17 @@ from grpo_lab.core.errors import InputError, WorkError, is_disk_full
 from grpo_lab.core.redaction import redact
 
 SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
-BAD_INPUT_REMEDY = "Correct that and start a new run. If it was a passing fault, resume."
-SEE_THE_LOG = "The log has the traceback."
 KILL_SIGNAL_CODE = -9  # what a process ends with when the kernel takes its memory back
 
 
+# "unexpected" is an error that we do not recognise, so only its traceback can say more.
+FailureKind = Literal["bad_input", "out_of_memory", "disk_full", "killed", "unexpected", "other"]
+
+
 class Failure(BaseModel):
+    """Code goes by `kind`. The cause and the remedy are for people, and may be reworded."""
+
+    kind: FailureKind = "other"  # also for a stored failure that has none
     cause: str
     remedy: str
 
@@ -37,11 +43,15 @@ class Failure(BaseModel):
 
 
 KILLED = Failure(
+    kind="killed",
     cause="The worker was killed, the machine shut down or memory ran out.",
     remedy="Resume to continue from the last checkpoint. If it happens again, free some memory.",
 )
-DISK_FULL = Failure(cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole.")
+DISK_FULL = Failure(
+    kind="disk_full", cause="The disk is full.", remedy="Free some space and resume: saved checkpoints are whole."
+)
 OUT_OF_MEMORY = Failure(
+    kind="out_of_memory",
     cause="Memory ran out.",
     remedy="Close other programs and resume, or start a run with fewer samples a prompt, fewer completion tokens or "
     "a smaller model.",
@@ -54,12 +64,14 @@ TORCH_SAVE_WORDS = ("file write failed", "unexpected pos", "iostream error")
 
 def explain(error: BaseException) -> Failure:
     if isinstance(error, InputError):
-        return Failure(cause=str(error), remedy=BAD_INPUT_REMEDY)
+        remedy = "Correct that and start a new run. If it was a passing fault, resume."
+        return Failure(kind="bad_input", cause=str(error), remedy=remedy)
     # Libraries wrap each other's errors, and the innermost is the most telling.
     for link in reversed(list(_chain(error))):
-        if known := _recognise(link):
+        known = _recognise(link)
+        if known:
             return known
-    return Failure(cause=f"{type(error).__name__}: {error}", remedy=SEE_THE_LOG)
+    return Failure(kind="unexpected", cause=f"{type(error).__name__}: {error}", remedy="The log has the traceback.")
 
 
 def explain_exit(code: int) -> Failure:
@@ -76,7 +88,7 @@ def explain_exit(code: int) -> Failure:
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
 
 
 def _recognise(error: BaseException) -> Failure | None:

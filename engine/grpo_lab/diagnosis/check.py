@@ -13,11 +13,10 @@ from filelock import FileLock, Timeout
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.config.validation import validate_config
 from grpo_lab.core.errors import InputError, WorkError
-from grpo_lab.core.failures import BAD_INPUT_REMEDY, OUT_OF_MEMORY, SEE_THE_LOG
 from grpo_lab.core.hardware import find_gpu
 from grpo_lab.diagnosis.findings import Finding
 from grpo_lab.diagnosis.preflight import Preflight, dry_run_config, judge, out_of_memory
-from grpo_lab.process.children import kill_descendants, start_module
+from grpo_lab.process.children import kill_tree, start_module
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.status import Progress
 from grpo_lab.runs.store import RunStore
@@ -33,7 +32,8 @@ class DoesNotFit(WorkError):
 
 def check(store: RunStore, config: RunConfig) -> Iterator[Progress | Preflight]:
     """Progress as it changes, then the report."""
-    config, is_busy = validate_config(store.with_runs_adapter(config)), bool(store.queue())
+    config = validate_config(store.with_runs_adapter(config))
+    is_busy = bool(store.queue())
     if is_busy and config.device != "cpu" and find_gpu():
         raise InputError("A run has first call on the GPU's memory. Check this one when the queue is empty.")
     try:
@@ -41,15 +41,18 @@ def check(store: RunStore, config: RunConfig) -> Iterator[Progress | Preflight]:
     except Timeout:
         raise InputError("Another check is running. Try again when it has ended.") from None
     with lock, tempfile.TemporaryDirectory(prefix="grpo-lab-check-") as scratch:
-        run, peak = RunStore(Path(scratch)).create(dry_run_config(config)), 0
+        run = RunStore(Path(scratch)).create(dry_run_config(config))
+        peak = 0
         shown = None
         for progress, resident in _dry_run(run):
             peak = max(peak, resident)
             if progress != shown:
-                yield (shown := progress)
+                shown = progress
+                yield progress
         _raise_if_failed(run, config)
         report = judge(config, run, peak)
-    report.notes += ["A run is in progress, so these times are longer than they would be alone."] * is_busy
+    if is_busy:
+        report.notes.append("A run is in progress, so these times are longer than they would be alone.")
     yield report
 
 
@@ -64,21 +67,20 @@ def _dry_run(run: Run) -> Iterator[tuple[Progress, int]]:
                     yield run.status().progress, psutil.Process(worker.pid).memory_info().rss
                 time.sleep(POLL_SECONDS)
         finally:
-            if worker.poll() is None:  # the person left, and there is nothing to save
-                kill_descendants(worker.pid)
-                worker.kill()
+            kill_tree(worker)  # if the person left, there is nothing to save
 
 
 def _raise_if_failed(run: Run, config: RunConfig) -> None:
     status = run.status()
     if status.state == "finished":
         return
-    if status.state == "interrupted" or status.failure == OUT_OF_MEMORY:
-        raise DoesNotFit(out_of_memory(config, "The trial step ran out of it, or was killed."))
-    if status.failure is None:
+    failure = status.failure
+    if failure is None:
         raise WorkError(f"The check could not start:\n{run.log_ending()}")
-    if status.failure.remedy == BAD_INPUT_REMEDY:
-        raise InputError(status.failure.cause)
-    raise WorkError(
-        f"{status.failure}\n{run.log_ending()}" if status.failure.remedy == SEE_THE_LOG else str(status.failure)
-    )
+    if status.state == "interrupted" or failure.kind == "out_of_memory":
+        raise DoesNotFit(out_of_memory(config, "The trial step ran out of it, or was killed."))
+    if failure.kind == "bad_input":
+        raise InputError(failure.cause)
+    if failure.kind == "unexpected":
+        raise WorkError(f"{failure}\n{run.log_ending()}")
+    raise WorkError(str(failure))

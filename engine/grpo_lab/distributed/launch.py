@@ -28,7 +28,7 @@ from grpo_lab.distributed.rendezvous import (
 from grpo_lab.models.devices import choose_device
 from grpo_lab.runs.reporter import Reporter
 
-PATIENCE = timedelta(days=1)  # a process that ends closes its connections, which needs no time-out
+GROUP_TIMEOUT = timedelta(days=1)  # a process that ends closes its connections, which needs no time-out
 JOINING_MINUTES = 30
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 1.0  # a process that is killed closes its connections a moment before it is seen to have ended
@@ -44,9 +44,7 @@ def leading(reporter: Reporter) -> Iterator[ProcessGroup]:
     topology = Topology(local, machines, chosen_parallelism(config) == "fsdp", choose_device(config.device).type)
     where = f" on {machines} machines" if machines > 1 else ""
     reporter.record_setup({"processes": f"{'FSDP' if topology.shards else 'DDP'}, {topology.size} processes{where}"})
-    rendezvous = run.folder / RENDEZVOUS_FOLDERS.replace(
-        "*", uuid.uuid4().hex[:8]
-    )  # a name that is cleared after a kill
+    rendezvous = run.folder / RENDEZVOUS_FOLDERS.replace("*", uuid.uuid4().hex[:8])  # cleared after a kill
     write_topology(rendezvous, topology)
     with ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, rendezvous, ignore_errors=True)
@@ -75,9 +73,13 @@ def _one_was_killed(followers: list[subprocess.Popen[bytes]]) -> bool:
 @contextmanager
 def joined(rendezvous: Path, topology: Topology, rank: int) -> Iterator[ProcessGroup]:
     """Accelerate takes over the process group that it finds, and reads the rest from the environment."""
-    variables = {"RANK": rank, "LOCAL_RANK": rank % topology.local, "WORLD_SIZE": topology.size}
-    settings = {name: str(value) for name, value in (variables | {"LOCAL_WORLD_SIZE": topology.local}).items()}
-    settings["MASTER_ADDR"] = "localhost"  # which Accelerate insists on; the ranks meet through a file
+    settings = {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank % topology.local),
+        "WORLD_SIZE": str(topology.size),
+        "LOCAL_WORLD_SIZE": str(topology.local),
+        "MASTER_ADDR": "localhost",  # which Accelerate insists on; the ranks meet through a file
+    }
     if topology.machines == 1:  # the ranks trust whatever connects to them
         settings |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], _loopback())
     environment, threads = dict(os.environ), torch.get_num_threads()
@@ -91,7 +93,7 @@ def joined(rendezvous: Path, topology: Topology, rank: int) -> Iterator[ProcessG
         "nccl" if topology.device == "cuda" else "gloo", store=store, rank=rank, world_size=topology.size
     )
     try:
-        yield ProcessGroup(rank, topology.size, topology.shards, dist.new_group(backend="gloo", timeout=PATIENCE))
+        yield ProcessGroup(rank, topology.size, topology.shards, dist.new_group(backend="gloo", timeout=GROUP_TIMEOUT))
     finally:
         if rank == 0:  # a follower's group ends with its process
             mark_ended(rendezvous)

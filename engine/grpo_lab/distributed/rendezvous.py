@@ -14,11 +14,12 @@ from typing import NamedTuple
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.files import write_text
-from grpo_lab.process.children import kill_descendants, start_module
+from grpo_lab.process.children import kill_tree, start_module
 from grpo_lab.runs.store import RunStore
 
 RENDEZVOUS_FOLDERS = ".rendezvous.*"
-LAYOUT, FAILURE = "topology.json", "failure.txt"
+TOPOLOGY = "topology.json"
+FAILURE = "failure.txt"
 POLL_SECONDS = 0.2
 
 
@@ -34,20 +35,20 @@ class Topology(NamedTuple):
 
 
 def write_topology(rendezvous: Path, topology: Topology) -> None:
-    write_text(rendezvous / LAYOUT, json.dumps(topology._asdict()))
+    write_text(rendezvous / TOPOLOGY, json.dumps(topology._asdict()))
 
 
 def read_topology(rendezvous: Path) -> Topology:
-    return Topology(**json.loads((rendezvous / LAYOUT).read_bytes()))
+    return Topology(**json.loads((rendezvous / TOPOLOGY).read_bytes()))
 
 
 def mark_ended(rendezvous: Path) -> None:
     """The leader does this before it closes its connections. Deleting works on a full disk too."""
-    (rendezvous / LAYOUT).unlink(missing_ok=True)
+    (rendezvous / TOPOLOGY).unlink(missing_ok=True)
 
 
 def has_ended(rendezvous: Path) -> bool:
-    return not (rendezvous / LAYOUT).exists()
+    return not (rendezvous / TOPOLOGY).exists()
 
 
 @contextmanager
@@ -56,11 +57,10 @@ def start_followers(rendezvous: Path, ranks: Iterable[int]) -> Iterator[list[sub
     with ExitStack() as cleanup:
         followers = []
         for rank in ranks:
-            followers.append(
-                cleanup.enter_context(start_module("grpo_lab.training.follower", str(rendezvous), str(rank)))
-            )
-            cleanup.callback(followers[-1].kill)
-            cleanup.callback(kill_descendants, followers[-1].pid)
+            follower = start_module("grpo_lab.training.follower", str(rendezvous), str(rank))
+            cleanup.enter_context(follower)
+            cleanup.callback(kill_tree, follower)
+            followers.append(follower)
         yield followers
 
 
@@ -69,14 +69,19 @@ def join(run_id: str, machine: int) -> int:
     run = RunStore().get(run_id)
     if not 2 <= machine <= run.config.backend.machines:
         raise InputError(f"Run {run.id} has no machine {machine}: backend.machines is {run.config.backend.machines}.")
-    while not (found := list(run.folder.glob(f"{RENDEZVOUS_FOLDERS}/{LAYOUT}"))):
-        time.sleep(POLL_SECONDS)
-    rendezvous = found[0].parent
+    rendezvous = _wait_for_rendezvous(run.folder)
     local = read_topology(rendezvous).local
     with start_followers(rendezvous, range((machine - 1) * local, machine * local)) as followers:
         while rendezvous.exists() and all(each.poll() is None for each in followers):
             time.sleep(POLL_SECONDS)
         return int(any(each.poll() for each in followers))
+
+
+def _wait_for_rendezvous(run_folder: Path) -> Path:
+    while True:
+        for file in run_folder.glob(f"{RENDEZVOUS_FOLDERS}/{TOPOLOGY}"):
+            return file.parent
+        time.sleep(POLL_SECONDS)
 
 
 if __name__ == "__main__":

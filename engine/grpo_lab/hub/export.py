@@ -1,142 +1,141 @@
-"""The files that a published run consists of. None holds a path from this machine."""
+"""Exporting a run. The work needs torch, which the server must not import, so a child process does it."""
 
-import json
-import shutil
+import os
 import tempfile
+import threading
+import traceback
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-import torch
-from peft import PeftModel
-from transformers import PreTrainedModel
-
-from grpo_lab.config.loading import to_toml, without_local_paths
 from grpo_lab.core.errors import WorkError
-from grpo_lab.evaluation.result import Evaluation
-from grpo_lab.evaluation.stored import stored_evaluation
-from grpo_lab.hub.card import CONFIG_FILE, CURVES_FILE, write_card
-from grpo_lab.hub.curves import PublicCurves, save_curves
-from grpo_lab.hub.example_prompt import example_prompt
-from grpo_lab.hub.manifest import MANIFEST_FILE, Fidelity, Manifest
-from grpo_lab.hub.reloading import Probe, load_plainly
-from grpo_lab.hub.snippet import Base, loading_code, prompt_code, sampling_code
-from grpo_lab.models.encoding import Encoder
-from grpo_lab.models.loading import generation_settings
-from grpo_lab.models.quantization import dequantised
-from grpo_lab.runs.choices import step_named, trained_steps
+from grpo_lab.core.failures import explain
+from grpo_lab.core.importing import importing
+from grpo_lab.hub.folders import empty_folder, files_in, move_into
+from grpo_lab.hub.manifest import Manifest
+from grpo_lab.process import rpc
+from grpo_lab.runs.choices import step_named
 from grpo_lab.runs.provenance import check_unchanged
 from grpo_lab.runs.run import Run
+from grpo_lab.runs.store import RunStore
 
-MODEL_WEIGHTS = "model*.safetensors*"
-WEIGHTS = ("adapter_*", MODEL_WEIGHTS, "config.json", "generation_config.json")
-# Where a library notes the folder that it loaded from.
-PATH_KEYS = ("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
-# bf16 keeps 8 bits of a weight, which rounds a small update away, and fp16 keeps 11 but can overflow.
-MERGED_TYPES = ("bfloat16", "float16", "float32")
-Saved = tuple[str, Fidelity, dict[str, float | None]]  # the type, its fidelity, and the types that were too coarse
+LOG_ENDING = 2000  # characters of it that an error quotes
+Report = Callable[[str], None]  # is told each stage as it begins
+_one_at_a_time = threading.Lock()  # each holds a whole model in fp32
 
 
-def export_run(run: Run, folder: Path, repo_id: str, name: str = "trained", merged: bool = False) -> Manifest:
-    """A checkpoint's weights, checked, with the tokenizer, config, curves, metrics and card.
+def report_nothing(stage: str) -> None:
+    pass
+
+
+def default_name(run: Run, merged: bool) -> str:
+    return f"grpo-{run.id}{'-merged' if merged else ''}"
+
+
+def check_exportable(run: Run, checkpoint: str) -> None:
+    """Before a folder or a repository is made for it."""
+    step_named(run, checkpoint)
+    check_unchanged(run)
+
+
+@contextmanager
+def exported(
+    run: Run, repo_id: str, checkpoint: str, merged: bool, within: Path | None = None, report: Report = report_nothing
+) -> Iterator[tuple[Path, Manifest]]:
+    """A checked export, in a folder that lasts for the block."""
+    check_exportable(run, checkpoint)
+    with _disk_errors(), tempfile.TemporaryDirectory(prefix=".exporting-", dir=within) as scratch:
+        folder = Path(scratch) / "export"
+        with _one_at_a_time:
+            manifest = _export_in_a_child(run, folder, repo_id, checkpoint, merged, report)
+        yield folder, manifest
+
+
+def export_to_folder(
+    run: Run, target: Path, checkpoint: str = "trained", merged: bool = False, report: Report = report_nothing
+) -> Manifest:
+    check_exportable(run, checkpoint)
+    target = empty_folder(target)
+    with exported(run, target.name, checkpoint, merged, within=target, report=report) as (folder, manifest):
+        move_into(folder, target)
+    return manifest
+
+
+def export_to_zip(run: Run, within: Path, checkpoint: str, merged: bool) -> tuple[Path, Manifest]:
+    name = default_name(run, merged)
+    with exported(run, name, checkpoint, merged) as (folder, manifest):
+        target = within / f"{name}-step-{manifest.step}.zip"
+        with zipfile.ZipFile(target, "w") as archive:
+            for inner, file in files_in(folder).items():
+                archive.write(file, f"{name}/{inner}")
+    return target, manifest
+
+
+def export_run(
+    run: Run, folder: Path, repo_id: str, name: str = "trained", merged: bool = False, report: Report = report_nothing
+) -> Manifest:
+    """In this process: a checkpoint's weights, checked, with the tokenizer, config, curves, metrics and card.
 
     `repo_id` is what the card's code loads. After an error the folder holds nothing worth keeping.
     """
     step = step_named(run, name)
     check_unchanged(run)
-    with tempfile.TemporaryDirectory() as scratch:
-        weights = Path(scratch) / "weights"  # a copy, as a run in progress may prune the checkpoint
-        shutil.copytree(run.checkpoints()[step], weights, ignore=shutil.ignore_patterns("*.pt", "*.pth"))
-        probe = Probe(run, step, weights)
-        folder.mkdir(parents=True, exist_ok=True)
-        probe.encoder.save(folder)
-        _edit_json(folder / "tokenizer_config.json", {})
-        dtype, fidelity, too_coarse = (_save_merged if merged else _save_as_trained)(probe, weights, run, folder)
-        _stop_as_in_training(probe.encoder, folder)
-    if not fidelity.is_faithful:
-        raise WorkError(f"The export is not the trained model, so nothing was kept: {fidelity}.")
-    manifest = Manifest(run=run.id, step=step, merged=merged, dtype=dtype, fidelity=fidelity, too_coarse=too_coarse)
-    _describe(run, folder, repo_id, manifest, probe)
+    report(f"Writing and checking the weights of step {step}")
+    with importing("torch"):
+        from grpo_lab.hub.model_files import write_description, write_weights
+
+    manifest, probe = write_weights(run, step, folder, merged)
+    report("Writing the card and the curves")
+    write_description(run, folder, repo_id, manifest, probe)
     return manifest
 
 
-def _describe(run: Run, folder: Path, repo_id: str, manifest: Manifest, probe: Probe) -> None:
-    config, encoder = without_local_paths(run.config), probe.encoder
-    base = None if manifest.merged or config.lora.all_weights else probe.base._replace(name=config.model)
-    code = [
-        loading_code(encoder, repo_id, base),
-        prompt_code(encoder, example_prompt(run.config, probe.has_image)),
-        sampling_code(encoder, config),
-    ]
-    evaluation = _evaluation_of(run, manifest.step)
-    card = write_card(run, repo_id, manifest, evaluation, "\n\n".join(code), sees=encoder.images is not None)
-    texts = {"README.md": card, CONFIG_FILE: to_toml(config), MANIFEST_FILE: manifest.model_dump_json(indent=2)}
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
-    public = PublicCurves(run)
-    public.write_metrics(folder / run.metrics_log().name)
-    save_curves(public.charts(), folder / CURVES_FILE)
+def _export_in_a_child(run: Run, folder: Path, repo_id: str, name: str, merged: bool, report: Report) -> Manifest:
+    with tempfile.TemporaryFile() as log, closing(rpc.Client(__name__, log)) as client:
+        call = client.call(run.folder, folder, repo_id, name, merged)
+        try:
+            for stage in call.items():
+                report(stage)
+        except rpc.ProcessEnded:
+            code = client.process.wait()
+            log.seek(0)
+            ending = log.read()[-LOG_ENDING:].decode(errors="replace")
+            raise WorkError(
+                f"The export's process ended with code {code}, maybe for want of memory.\n{ending}"
+            ) from None
+        return call.result
 
 
-def _stop_as_in_training(encoder: Encoder, folder: Path) -> None:
-    """Training stops at the tokenizer's end token and at the checkpoint's. Most loaders read only one file of them."""
-    settings = generation_settings(encoder)
-    settings.pad_token_id = encoder.tokenizer.pad_token_id
-    settings.save_pretrained(folder)
-    if not (folder / "config.json").exists():
-        return
-    config = json.loads((folder / "config.json").read_bytes())
-    text_config, end_of_turn = config.get("text_config", config), encoder.encode_reply("")[-1]
-    declared = text_config.get("eos_token_id")
-    if end_of_turn not in (declared if isinstance(declared, list) else [declared]):
-        text_config["eos_token_id"] = end_of_turn
-        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+@contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or isinstance(error, ConnectionError):
+            raise  # the Hub's, which are OSErrors too
+        raise WorkError(f"The export could not be written: {error.strerror}. Make room and try again.") from None
 
 
-def _save_as_trained(probe: Probe, weights: Path, run: Run, folder: Path) -> Saved:
-    for file in (file for pattern in WEIGHTS for file in weights.glob(pattern)):
-        shutil.copyfile(file, folder / file.name)
-    base = None if run.config.lora.all_weights else probe.base
-    if base:
-        origin = {"base_model_name_or_path": without_local_paths(run.config).model, "revision": base.revision}
-        _edit_json(folder / "adapter_config.json", origin)
-    return "float32", probe.fidelity_of(str(folder), base), {}
+def _export_on_the_cpu(
+    send: rpc.Send, run_folder: Path, folder: Path, repo_id: str, name: str, merged: bool
+) -> Manifest:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if RunStore(run_folder.parent.parent).queue():
+        os.environ["OMP_NUM_THREADS"] = "1"  # threads that compete with a run would slow both many times over
+    return export_run(Run(run_folder), folder, repo_id, name, merged, report=send)
 
 
-def _save_merged(probe: Probe, weights: Path, run: Run, folder: Path) -> Saved:
-    """In the smallest type that keeps the training."""
-    too_coarse: dict[str, float | None] = {}
-    for dtype in MERGED_TYPES:
-        for earlier in folder.glob(MODEL_WEIGHTS):
-            earlier.unlink()
-        _merged(probe, weights, run).to(getattr(torch, dtype)).save_pretrained(folder)
-        fidelity = probe.fidelity_of(str(folder), None)
-        if not fidelity.is_faithful:
-            too_coarse[dtype] = fidelity.logit_error
-        elif dtype == "float16" and probe.overflows(str(folder)):
-            too_coarse[dtype] = None
-        else:
-            break
-    for file in folder.glob(MODEL_WEIGHTS):
-        shutil.copymode(folder / "config.json", file)  # safetensors writes for its owner alone, and a server may not be
-    return dtype, fidelity, too_coarse
+def _as_lab_error(error: Exception) -> WorkError:
+    failure = explain(error)
+    if failure.kind == "out_of_memory":
+        return WorkError(f"{failure.cause} An export needs 4 bytes a parameter, outside the GPU.")
+    if failure.kind == "unexpected":
+        trace = "".join(traceback.format_exception(error))
+        return WorkError(f"{failure.cause}\n{trace[-LOG_ENDING:]}")
+    return WorkError(str(failure))
 
 
-def _merged(probe: Probe, weights: Path, run: Run) -> PreTrainedModel:
-    """In fp32, so that each weight is rounded once. A 4-bit base gives the values that the adapter was trained on."""
-    if run.config.lora.all_weights:
-        return load_plainly(probe.encoder, Base(str(weights)), "float32")
-    base = load_plainly(probe.encoder, probe.base, "float32")
-    if probe.base.stored_quantization or probe.base.quantization == "4bit":
-        base = dequantised(base)
-    base.generation_config = generation_settings(probe.encoder)  # transformers refuses to save some checkpoints' own
-    return PeftModel.from_pretrained(base, str(weights)).merge_and_unload()
-
-
-def _evaluation_of(run: Run, step: int) -> Evaluation | None:
-    """Under any of the checkpoint's names."""
-    names = (name for name, named in trained_steps(run).items() if named == step)
-    return next(filter(None, (stored_evaluation(run, name) for name in names)), None)
-
-
-def _edit_json(path: Path, changes: dict[str, str | None]) -> None:
-    kept = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in PATH_KEYS}
-    path.write_text(json.dumps(kept | changes, indent=2), encoding="utf-8")
+if __name__ == "__main__":
+    for incoming in rpc.incoming_calls():
+        incoming.answer(_export_on_the_cpu, _as_lab_error)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.hub.client import NeedsConsent, check_repo_id, commit, connect, hub_errors, some_of
-from grpo_lab.hub.exporter import check_exportable, exported
+from grpo_lab.hub.export import Report, check_exportable, exported, report_nothing
 from grpo_lab.hub.folders import files_in
 from grpo_lab.hub.manifest import MANIFEST_FILE, Manifest
 from grpo_lab.runs.run import Run
@@ -30,6 +30,7 @@ def push_run(
     checkpoint: str = "trained",
     merged: bool = False,
     replace: bool = False,
+    report: Report = report_nothing,
 ) -> tuple[str, Manifest]:
     """Returns the repository's URL. Without `replace`, raises NeedsConsent if it holds something else."""
     check_repo_id(repo_id, "my-adapter")
@@ -43,7 +44,7 @@ def push_run(
         held = {file.rfilename for file in info.siblings or []} - {".gitattributes"}
         if held and not replace:
             _check_that_it_is_ours(api, info, held, run, merged)
-        with exported(run, repo.repo_id, checkpoint, merged) as (folder, manifest):
+        with exported(run, repo.repo_id, checkpoint, merged, report=report) as (folder, manifest):
             files = files_in(folder)
             stale = [name for name in held - files.keys() if _is_model_file(name)]
             message = f"Add GRPO step {manifest.step} of {run.id}"
@@ -55,9 +56,13 @@ def _check_that_it_is_ours(api: HfApi, info: ModelInfo, held: set[str], run: Run
     earlier = _earlier_export(api, info) if MANIFEST_FILE in held else None
     if earlier and (earlier.run, earlier.merged) == (run.id, merged):
         return
-    what = f"step {earlier.step} of run {earlier.run}, {'' if earlier.merged else 'not '}merged" if earlier else None
+    if earlier:
+        form = "merged" if earlier.merged else "not merged"
+        what = f"step {earlier.step} of run {earlier.run}, {form}"
+    else:
+        what = f"something else: {some_of(held)}"
     raise NeedsConsent(
-        f"{info.id} already holds {what or f'something else: {some_of(held)}'}. Pushing replaces its card, weights "
+        f"{info.id} already holds {what}. Pushing replaces its card, weights "
         "and tokenizer. Its other files and its history stay."
     )
 

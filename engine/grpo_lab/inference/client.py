@@ -1,32 +1,26 @@
 """The web server's handle on the inference process, which starts on first use and again if it dies."""
 
-import secrets
-import subprocess
 import threading
 from collections.abc import Iterator
-from multiprocessing.connection import Client, Connection
 from typing import Any
 
-from grpo_lab.core.errors import LabError, WorkError
+from grpo_lab.core.errors import WorkError
 from grpo_lab.core.hardware import find_gpu
 from grpo_lab.inference.messages import Request
-from grpo_lab.process.children import start_module
+from grpo_lab.process import rpc
 from grpo_lab.runs.store import RunStore
 
 
 class Inference:
     def __init__(self, store: RunStore) -> None:
         self.store = store
-        self._key = secrets.token_hex(16).encode()
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._address = ""
+        self._client: rpc.Client | None = None
 
     def stream(self, request: Request, visitor: bool = False) -> Iterator[Any]:
-        """Work starts now, not at the first read, so two streams run side by side."""
-        connection = Client(self._started(), authkey=self._key)
-        connection.send((request, bool(self.store.queue()), visitor))
-        return self._receive(connection)
+        """Work starts now, not at the first read, so two streams run side by side. Dropping a stream cancels it."""
+        is_training = bool(self.store.queue())
+        return _answers(self._started().call(request, is_training, visitor))
 
     def give_up_gpu(self) -> None:
         """Training has first call on the GPU. Only a process that ends gives all of its memory back."""
@@ -35,29 +29,22 @@ class Inference:
 
     def close(self) -> None:
         with self._lock:
-            if self._process:
-                self._process.communicate()
-                self._process = None
+            if self._client:
+                self._client.close()
+                self._client = None
 
-    def _started(self) -> str:
+    def _started(self) -> rpc.Client:
         with self._lock:
-            if self._process is None or self._process.poll() is not None:
+            if self._client is None or not self._client.running:
                 with (self.store.home / "inference.log").open("wb") as log:
-                    self._process = start_module("grpo_lab.inference.server", stdout=subprocess.PIPE, stderr=log)
-                assert self._process.stdin and self._process.stdout
-                self._process.stdin.write(self._key + b"\n")
-                self._process.stdin.flush()
-                self._address = self._process.stdout.readline().decode().strip()
-            return self._address
+                    self._client = rpc.Client("grpo_lab.inference.server", log)
+            return self._client
 
-    def _receive(self, connection: Connection) -> Iterator[Any]:
-        with connection:
-            try:
-                while (message := connection.recv()) is not None:
-                    if isinstance(message, LabError):
-                        raise message
-                    yield message
-            except (EOFError, ConnectionError):
-                raise WorkError(
-                    "The model's process ended: memory ran out, or a run needed the GPU. Try again to restart it."
-                ) from None
+
+def _answers(call: rpc.Call) -> Iterator[Any]:
+    try:
+        yield from call.items()
+    except rpc.ProcessEnded:
+        raise WorkError(
+            "The model's process ended: memory ran out, or a run needed the GPU. Try again to restart it."
+        ) from None

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from grpo_lab.core.failures import OUT_OF_MEMORY, explain
+from grpo_lab.core.failures import explain
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Chunks:
             try:
                 return work()
             except Exception as error:
-                if size == 1 or explain(error) != OUT_OF_MEMORY:
+                if size == 1 or explain(error).kind != "out_of_memory":
                     raise
             self.most_rows = math.ceil(size / 2)
             gc.collect()  # only here, outside the handler, are the failed attempt's tensors free

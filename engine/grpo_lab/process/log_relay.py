@@ -3,25 +3,21 @@
 A thread could do neither, as it would die with the worker and lose a crash's last words.
 """
 
-import io
 import os
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import TextIO
 
 import psutil
 
 from grpo_lab.core.redaction import redact
-from grpo_lab.process.children import kill_descendants, start_module
+from grpo_lab.process.children import kill_descendants, start_module, take_stdout, watch_parent
 
-POLL_SECONDS = 0.1
-POLLS_A_CENSUS = 10  # listing descendants reads the system's whole process table
+CENSUS_SECONDS = 1  # listing descendants reads the system's whole process table
 DRAIN_SECONDS = 5
 MAX_LOG_BYTES = 10 * 2**20
 HEAD_BYTES, TAIL_BYTES = 2**20, 4 * 2**20  # what stays of a log that has reached the limit
@@ -33,16 +29,22 @@ CUT = "\n[Some output is left out here, as there was too much.]\n"
 
 def start_log_relay() -> subprocess.Popen[bytes]:
     """From now on, all that this process and its children print goes through the relay."""
-    relay = start_module("grpo_lab.process.log_relay", str(os.getpid()))
-    assert relay.stdin
-    for stream in (1, 2):
-        os.dup2(relay.stdin.fileno(), stream)
+    read_end, write_end = os.pipe()
+    # Only the three standard streams can be handed over on every system. The relay's stdin is for watching us, so our
+    # output reaches it as its stdout, and it writes the log to its stderr.
+    relay = start_module("grpo_lab.process.log_relay", str(os.getpid()), stdout=read_end, stderr=1)
+    os.dup2(write_end, 1)
+    os.dup2(write_end, 2)
+    os.close(read_end)
+    os.close(write_end)
+    if sys.platform != "win32" and relay.stdin:
+        os.register_at_fork(after_in_child=relay.stdin.close)  # a fork that kept it open would hide our death
     return relay
 
 
-def _copy_output() -> None:
+def _copy_output(output: TextIO) -> None:
     log = _log_file()
-    for text in _redacted(io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8", errors="replace", newline="")):
+    for text in _redacted(output):
         with suppress(OSError):  # a full disk costs lines of the log, and must not block the worker
             data = text.encode()
             if log and os.fstat(1).st_size + len(data) > MAX_LOG_BYTES:
@@ -91,20 +93,22 @@ def _drop_the_middle(log: Path) -> None:
 
 
 def _descendants_until_it_ends(pid: int) -> set[psutil.Process]:
+    """They are listed while the worker lives, as afterwards nothing says whose they were."""
+    has_ended = threading.Event()
+    watch_parent(on_end=lambda _: has_ended.set())
     seen: set[psutil.Process] = set()
     with suppress(psutil.NoSuchProcess):
         worker = psutil.Process(pid)
-        for poll in count():
-            if not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE:
-                break
-            if poll % POLLS_A_CENSUS == 0:
-                seen = {each for each in seen if each.is_running()} | set(worker.children(recursive=True))
-            time.sleep(POLL_SECONDS)
+        while not has_ended.is_set():
+            seen = {each for each in seen if each.is_running()}
+            seen.update(worker.children(recursive=True))
+            has_ended.wait(CENSUS_SECONDS)
     return seen - {psutil.Process()}
 
 
-def _keep(pid: int) -> None:
-    copying = threading.Thread(target=_copy_output, daemon=True)
+def main(pid: int) -> None:
+    output = os.fdopen(take_stdout(), encoding="utf-8", errors="replace", newline="")
+    copying = threading.Thread(target=_copy_output, args=[output], daemon=True)
     copying.start()
     for stray in _descendants_until_it_ends(pid):
         with suppress(psutil.Error):
@@ -116,4 +120,4 @@ def _keep(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]))
+    main(int(sys.argv[1]))

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from filelock import FileLock, Timeout
 
-from grpo_lab.core.failures import KILLED, Failure, explain_exit
-from grpo_lab.process.children import start_module, take_leave
+from grpo_lab.core.failures import Failure, explain_exit
+from grpo_lab.process.children import start_module, stop_and_wait
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.status import ACTIVE
 from grpo_lab.runs.store import RunStore
@@ -65,7 +65,7 @@ class EngineThread(threading.Thread):
             worker = start_module("grpo_lab.training.worker", str(run.folder), stdout=log, stderr=subprocess.STDOUT)
         while worker.poll() is None and not self._closing.wait(POLL_SECONDS / 5):
             pass
-        take_leave(worker)
+        stop_and_wait(worker)
         if worker.returncode:
             _record_death(run, attempt, worker.returncode)
 
@@ -79,5 +79,5 @@ def _record_death(run: Run, attempts_before: int, code: int) -> None:
                 cause=f"The worker could not start (exit code {code}).",
                 remedy="Its log has the details. Reinstall GRPO Lab if a module is missing, then resume.",
             )
-        elif never_began or status.failure == KILLED:
+        elif never_began or (status.failure and status.failure.kind == "killed"):
             status.state, status.failure = "interrupted", explain_exit(code)

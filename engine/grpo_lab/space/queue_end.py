@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from grpo_lab.core.errors import LabError
 from grpo_lab.core.files import write_text
 from grpo_lab.hub.client import connect, hub_errors
-from grpo_lab.hub.exporter import default_name
+from grpo_lab.hub.export import default_name
 from grpo_lab.hub.push import push_run
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.store import RunStore

@@ -1,15 +1,13 @@
 """A run's process other than the worker: it samples and trains on what the leader sends, and writes nothing."""
 
-import os
 import sys
-import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
 from grpo_lab.core.importing import importing
 from grpo_lab.distributed.rendezvous import FAILURE, has_ended, read_topology
-from grpo_lab.process.children import kill_descendants, wait_for_parent_to_leave
+from grpo_lab.process.children import exit_now, watch_parent
 from grpo_lab.runs.run import Run
 
 
@@ -22,27 +20,17 @@ def _follow(rendezvous: Path, rank: int) -> None:
         follow_run(Run(rendezvous.parent), process_group)
 
 
-def _end(code: int) -> None:
-    kill_descendants(os.getpid())
-    os._exit(code)
-
-
-def _end_with_parent() -> None:
-    wait_for_parent_to_leave()
-    _end(0)
-
-
 def main(rendezvous: Path, rank: int) -> None:
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    watch_parent()
     try:
         _follow(rendezvous, rank)
     except Exception as error:
         if has_ended(rendezvous):  # the leader has closed its connections, which is how every run ends
-            _end(0)
+            exit_now(0)
         traceback.print_exc()
         with suppress(OSError), (rendezvous / FAILURE).open("x", encoding="utf-8") as file:
             file.write(f"Process {rank + 1} failed. {type(error).__name__}: {error}")
-        _end(1)
+        exit_now(1)
 
 
 if __name__ == "__main__":

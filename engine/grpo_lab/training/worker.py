@@ -1,18 +1,18 @@
 """The worker process: `python -m grpo_lab.training.worker RUN_FOLDER` takes one queued run to its end."""
 
 import faulthandler
-import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from grpo_lab.core.errors import DiskFull, Stopped
 from grpo_lab.core.failures import Failure, explain
 from grpo_lab.core.importing import importing
-from grpo_lab.process.children import kill_descendants, wait_for_parent_to_leave
+from grpo_lab.process.children import exit_now, watch_parent
 from grpo_lab.process.log_relay import start_log_relay
 from grpo_lab.process.sandbox import abandon_slow_calls
 from grpo_lab.runs.reporter import Reporter
@@ -60,7 +60,9 @@ def _claim(reporter: Reporter) -> bool:
         with reporter.run.editing_status() as status:
             if status.state != "queued" or reporter.engine_left.is_set():
                 return False
-            status.state, status.attempt, status.progress = "running", status.attempt + 1, Progress()
+            status.state = "running"
+            status.attempt += 1
+            status.progress = Progress()
     except DiskFull:
         reporter.run.fail_for_a_full_disk()
         return False
@@ -86,8 +88,8 @@ def _end_stopped(reporter: Reporter) -> None:
         _end(reporter.run, "stopped", CLOSED)
 
 
-def _watch_engine(reporter: Reporter) -> None:
-    reporter.engine_was_killed = not wait_for_parent_to_leave()
+def _on_engine_end(reporter: Reporter, was_asked_to_stop: bool) -> None:
+    reporter.engine_was_killed = not was_asked_to_stop
     reporter.engine_left.set()
 
 
@@ -100,14 +102,14 @@ def _stop_when_nothing_needs_saving(reporter: Reporter, relay: int) -> None:
         time.sleep(0.2)
     if reporter.has_claimed:  # else it is another worker's, whose lock this one is waiting for
         _end_stopped(reporter)
-    kill_descendants(os.getpid(), spare=relay)
-    os._exit(0)
+    exit_now(spare=relay)
 
 
 def main(folder: Path, job: Callable[[Reporter], None] = _train) -> None:
-    relay, reporter = start_log_relay(), Reporter(Run(folder))
+    relay = start_log_relay()
+    reporter = Reporter(Run(folder))
     faulthandler.enable()  # so that the log says where a crash in native code happened
-    threading.Thread(target=_watch_engine, args=[reporter], daemon=True).start()
+    watch_parent(on_end=partial(_on_engine_end, reporter))
     threading.Thread(target=_stop_when_nothing_needs_saving, args=[reporter, relay.pid], daemon=True).start()
     work(reporter, job)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.hub.client import NeedsConsent
-from grpo_lab.hub.exporter import export_to_folder
+from grpo_lab.hub.export import export_to_folder
 from grpo_lab.hub.folders import empty_folder, move_into
 from grpo_lab.hub.push import push_run
 from grpo_lab.runs.store import RunStore
@@ -16,13 +16,14 @@ from grpo_lab.space.files import read_additions, write_tree
 
 
 def export(run_id: str, folder: str, checkpoint: str, merged: bool, as_json: bool) -> None:
-    manifest = export_to_folder(RunStore().get(run_id), Path(folder), checkpoint, merged)
+    manifest = export_to_folder(RunStore().get(run_id), Path(folder), checkpoint, merged, _show_stage)
     done = f"Exported step {manifest.step} to {folder}\n{manifest.summary()}"
     print(manifest.model_dump_json(indent=2) if as_json else done)
 
 
 def push(run_id: str, repo_id: str, public: bool, checkpoint: str, merged: bool, yes: bool) -> None:
-    attempt = partial(push_run, RunStore().get(run_id), repo_id, not public, checkpoint=checkpoint, merged=merged)
+    run = RunStore().get(run_id)
+    attempt = partial(push_run, run, repo_id, not public, checkpoint=checkpoint, merged=merged, report=_show_stage)
     try:
         url, manifest = attempt(replace=yes)
     except NeedsConsent as question:
@@ -58,6 +59,11 @@ def deploy(
         elif plan.cautions:
             _ask("\n".join(plan.cautions))
         print(f"The Space takes some minutes to build:\n{plan.carry_out()}")
+
+
+def _show_stage(stage: str) -> None:
+    if sys.stderr.isatty():
+        print(f"{stage}…", file=sys.stderr)
 
 
 def _ask(caution: str) -> None:

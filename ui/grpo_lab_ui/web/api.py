@@ -20,7 +20,7 @@ from grpo_lab.diagnosis.check import check as preflight
 from grpo_lab.diagnosis.findings import findings_of
 from grpo_lab.evaluation.comparison import Comparison, with_changes
 from grpo_lab.evaluation.stored import read_evaluation, reusable_evaluation
-from grpo_lab.hub.exporter import export_to_zip
+from grpo_lab.hub.export import export_to_zip
 from grpo_lab.hub.push import push_run
 from grpo_lab.inference.client import Inference
 from grpo_lab.inference.messages import ChatRequest, EvaluateRequest

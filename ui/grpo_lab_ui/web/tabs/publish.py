@@ -11,7 +11,7 @@ import gradio as gr
 from grpo_lab.core.errors import InputError, LabError
 from grpo_lab.evaluation.stored import stored_evaluation
 from grpo_lab.hub.client import NeedsConsent
-from grpo_lab.hub.exporter import default_name, export_to_folder, export_to_zip
+from grpo_lab.hub.export import default_name, export_to_folder, export_to_zip
 from grpo_lab.hub.push import push_run
 from grpo_lab.runs.choices import trained_steps
 from grpo_lab.runs.run import Run

@@ -1,45 +1,25 @@
-"""What goes through a sandbox's pipes. Each message has its length first, so one that cannot be read harms no other."""
+"""A person's classes exist only in their sandbox, so their objects leave it as plain values."""
 
 import dataclasses
 import io
 import operator
 import pickle
-import struct
 import sys
 import sysconfig
 from collections.abc import Mapping
 from enum import Enum
 from functools import cache
-from typing import IO, Any
+from typing import Any
 
-LENGTH = struct.Struct("!Q")
+from grpo_lab.core.errors import LabError, rebuild_error
+
 BASIC_TYPES = (int, float, bytes, list, tuple, set, frozenset)
 
-encode, decode = pickle.dumps, pickle.loads
 
-
-def write(stream: IO[bytes], data: bytes) -> None:
-    stream.write(LENGTH.pack(len(data)) + data)
-    stream.flush()
-
-
-def read(stream: IO[bytes]) -> bytes:
-    (length,) = LENGTH.unpack(_exactly(stream, LENGTH.size))
-    return _exactly(stream, length)
-
-
-def encode_answer(value: Any) -> bytes:
-    """A person's classes exist only in their sandbox, so their objects leave it as plain values."""
+def pickle_plainly(value: Any) -> bytes:
     buffer = io.BytesIO()
     _PlainPickler(buffer).dump(value)
     return buffer.getvalue()
-
-
-def _exactly(stream: IO[bytes], length: int) -> bytes:
-    data = stream.read(length)
-    if len(data) < length:
-        raise EOFError
-    return data
 
 
 class _PlainPickler(pickle.Pickler):
@@ -70,6 +50,8 @@ def _plain(value: Any) -> Any:
     for kind in type(value).__mro__:
         if _is_known(kind.__module__) and dataclasses.is_dataclass(kind):  # as a subclass of Outcome
             return kind(**{field.name: getattr(value, field.name) for field in dataclasses.fields(kind)})
+        if _is_known(kind.__module__) and issubclass(kind, LabError):
+            return rebuild_error(kind, value.args, vars(value))
         if kind in BASIC_TYPES:
             return kind(value)
     if dataclasses.is_dataclass(value):
