@@ -25,6 +25,7 @@ from grpo_lab.hub.snippet import prompt_code
 from grpo_lab.models.adapters import with_adapter
 from grpo_lab.models.encoding import Encoder
 from grpo_lab.models.loading import load_base, load_for_run
+from grpo_lab.runs.run import Run
 from tests.support.cards import IDS, code_in
 from tests.support.spaces import exports_here  # noqa: F401
 from tests.support.tiny import (
@@ -70,6 +71,16 @@ def test_a_merged_export_in_a_fresh_process_matches_the_adapter_and_not_the_base
         distance(logits, with_adapter(base, run.checkpoints()[n]).model(IDS).logits) for n in (2, 4)
     )
     assert to_trained < to_later / 4 and to_trained < distance(logits, base.model(IDS).logits) / 20
+
+
+def test_an_export_reports_its_stages_and_an_unexpected_error_with_its_traceback(run, tmp_path):
+    damaged = Run(shutil.copytree(run.folder, tmp_path / "runs" / run.id))
+    (damaged.checkpoints()[2] / "adapter_model.safetensors").unlink()
+    (damaged.checkpoints()[2] / "adapter_model.safetensors").symlink_to(tmp_path / "nowhere")
+    stages = []
+    with pytest.raises(WorkError, match=r"(?s)adapter_model.*in write_weights"):
+        export_to_folder(damaged, tmp_path / "out", "2", report=stages.append)
+    assert stages == ["Writing and checking the weights of step 2"] and not list((tmp_path / "out").iterdir())
 
 
 @pytest.mark.parametrize("merged", [False, True])
