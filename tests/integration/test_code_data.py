@@ -1,5 +1,6 @@
 """The files that a reward or an environment opens: copied if they are beside it, and fingerprinted otherwise."""
 
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -19,6 +20,7 @@ from grpo_lab.runs.provenance import check_unchanged
 from grpo_lab.runs.reporter import Reporter
 from grpo_lab.runs.store import RunStore
 from grpo_lab.training.worker import work
+from tests.support.paths import ROOT
 from tests.support.tiny import stopping_at, tiny_config, train_here
 
 OPENING = "import glob, json, os, sqlite3\nfrom pathlib import Path\nHERE = Path(__file__).parent\n"
@@ -27,6 +29,11 @@ OPENING = "import glob, json, os, sqlite3\nfrom pathlib import Path\nHERE = Path
 class Evaluating(RewardFile):
     def value(self):
         return self.module.value()
+
+
+@pytest.fixture(autouse=True)
+def sandboxes_can_import_this_module(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
 
 
 def write(folder, files):
