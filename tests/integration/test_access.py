@@ -16,7 +16,7 @@ from grpo_lab.core.images import Image
 from grpo_lab.envs.dataset.tables import SUFFIXES
 from grpo_lab.models.encoding import load_encoder
 from grpo_lab.models.loading import load_base
-from grpo_lab_ui.web.access import GUESSES_A_MINUTE, LAUNCH_ROUTE, protect
+from grpo_lab_ui.web.access import GUESSES_PER_MINUTE, LAUNCH_ROUTE, protect
 from grpo_lab_ui.web.visitors import requests
 from tests.support.browser import serving
 from tests.support.page_client import PageClient
@@ -58,7 +58,9 @@ def test_the_password_closes_every_route_stays_out_of_child_processes_and_has_fe
         children = psutil.Process(server.pid).children()
         assert children and not any("GRPO_LAB_PASSWORD" in child.environ() for child in children)
 
-        guesses = [client.post("/login", data={"username": "owner", "password": "x"}) for _ in range(GUESSES_A_MINUTE)]
+        guesses = [
+            client.post("/login", data={"username": "owner", "password": "x"}) for _ in range(GUESSES_PER_MINUTE)
+        ]
         assert (guesses[0].status_code, guesses[-1].status_code) == (400, 429)
 
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from grpo_lab.config.loading import override, to_toml
 from grpo_lab.runs.store import RunStore, is_published, set_published
-from grpo_lab_ui.web.access import GUESSES_A_MINUTE, LAUNCH_ROUTE, PASSWORD_HEADER
+from grpo_lab_ui.web.access import GUESSES_PER_MINUTE, LAUNCH_ROUTE, PASSWORD_HEADER
 from grpo_lab_ui.web.visitors.inference import MAX_PROMPT_CHARACTERS, TURNS_A_MINUTE
 from grpo_lab_ui.web.visitors.requests import MAX_BODY_BYTES
 from tests.support.browser import go_to, keep_offline, pick, press, serving
@@ -100,7 +100,7 @@ def test_a_sign_in_counts_only_while_it_lasts_unaltered_and_from_the_apps_own_pa
 def test_a_program_sends_the_password_and_has_few_guesses(space):
     right, wrong = ({PASSWORD_HEADER: each, "X-Forwarded-For": "203.0.113.9"} for each in (PASSWORD, "wrong"))
     assert status_for(space, right) == 200
-    assert [status_for(space, wrong) for _ in range(GUESSES_A_MINUTE + 1)] == [401] * GUESSES_A_MINUTE + [429]
+    assert [status_for(space, wrong) for _ in range(GUESSES_PER_MINUTE + 1)] == [401] * GUESSES_PER_MINUTE + [429]
     assert status_for(space, right) == 429
 
 

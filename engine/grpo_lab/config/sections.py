@@ -53,7 +53,7 @@ class Sampling(Settings):
 
     @field_validator("by_task")
     @classmethod
-    def _tasks_settings_are_sound(cls, by_task: Any) -> Any:
+    def _task_settings_are_valid(cls, by_task: Any) -> Any:
         allowed = [name for name in cls.model_fields if name not in ("num_generations", "stop_strings", "by_task")]
         for task, own in (by_task or {}).items():
             for key, value in own.items():

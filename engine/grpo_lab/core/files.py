@@ -16,7 +16,7 @@ from typing import Any
 from grpo_lab.core.errors import DiskFull, is_disk_full
 from grpo_lab.core.redaction import json_without_tokens
 
-LEFTOVERS = f".*.{'[0-9a-f]' * 8}"  # the hidden twins that a kill can leave
+LEFTOVERS = f".*.{'[0-9a-f]' * 8}"  # the hidden siblings that a kill can leave
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def atomically(target: Path, durably: bool = False) -> Iterator[Path]:
 
     `durably` waits for the disk, so that it also outlasts a power cut.
     """
-    partial = _hidden_twin(target)
+    partial = _hidden_sibling(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -80,11 +80,11 @@ def write_text(target: Path, text: str) -> None:
 
 def remove_folder(folder: Path) -> None:
     """It loses its name first, so nobody meets it half deleted."""
-    doomed = folder.rename(_hidden_twin(folder))
+    doomed = folder.rename(_hidden_sibling(folder))
     shutil.rmtree(doomed)
 
 
-def _hidden_twin(path: Path) -> Path:
+def _hidden_sibling(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
 
 

@@ -22,7 +22,8 @@ class Image:
 
     @classmethod
     def of(cls, picture: Pillow.Image) -> "Image":
-        picture.convert("RGBA" if picture.has_transparency_data else "RGB").save(file := BytesIO(), "PNG")
+        file = BytesIO()
+        picture.convert("RGBA" if picture.has_transparency_data else "RGB").save(file, "PNG")
         return cls(file.getvalue())
 
     def __repr__(self) -> str:
@@ -49,8 +50,9 @@ class Image:
 
     def thumbnail(self) -> str:
         """As a data URL, for logs and pages."""
-        (picture := self.pixels()).thumbnail(THUMBNAIL)
-        picture.save(file := BytesIO(), "WEBP")
+        picture, file = self.pixels(), BytesIO()
+        picture.thumbnail(THUMBNAIL)
+        picture.save(file, "WEBP")
         return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def _opened(self) -> Pillow.Image:

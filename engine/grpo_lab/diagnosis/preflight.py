@@ -92,9 +92,10 @@ def dry_run_config(config: RunConfig) -> RunConfig:
             "steps": min(WARM_START_STEPS, warm_start.steps),
             "batch_size": max(1, warm_start.batch_size // machines),
         },
-        "backend": {"machines": 1, "processes": (local := process_count(config))}
-        | ({"parallel": "auto"} if local == 1 else {}),
+        "backend": {"machines": 1, "processes": process_count(config)},
     }
+    if process_count(config) == 1:
+        changes["backend"]["parallel"] = "auto"
     return config.model_copy(
         update={name: getattr(config, name).model_copy(update=own) for name, own in changes.items()}
     )
@@ -132,7 +133,8 @@ def judge(config: RunConfig, dry_run: Run, peak_resident_bytes: int) -> Prefligh
     if not report.before_warm_start:
         flat = no_signal(config, log, log.rows)
         found = [found[0] or truncation(config, log, log.rows), flat, _unparsed(report, measured)]
-        found += [] if flat else [_never_earned(name, layer, report.groups) for name, layer in report.layers.items()]
+        if not flat:
+            found += [_never_earned(name, layer, report.groups) for name, layer in report.layers.items()]
     report.findings = [each for each in (*found, _tight_memory(config, report), _bad_gradient(report)) if each]
     return report
 
@@ -171,14 +173,15 @@ def _answers_do_not_fit(config: RunConfig, measured: Measurements) -> Finding | 
 def _unparsed(report: Preflight, measured: Measurements) -> Finding | None:
     if report.parsed_share >= PARSED_SHARE:
         return None
+    remedy, changes = "Show an example in the prompt, or add demonstrations and a warm start.", {}
+    if measured.has_demonstrations:
+        remedy, changes = "Teach the form with a warm start.", {"warm_start.steps": SUGGESTED_WARM_START}
     return Finding(
         key="unparsed",
         title="Most replies are not in the task's form",
         evidence=f"Only {report.parsed_share:.0%} could be parsed, so GRPO would spend its first steps on the form.",
-        remedy="Teach the form with a warm start."
-        if measured.has_demonstrations
-        else "Show an example in the prompt, or add demonstrations and a warm start.",
-        changes={"warm_start.steps": SUGGESTED_WARM_START} if measured.has_demonstrations else {},
+        remedy=remedy,
+        changes=changes,
     )
 
 
@@ -202,17 +205,12 @@ def _tight_memory(config: RunConfig, report: Preflight) -> Finding | None:
 
 
 def out_of_memory(config: RunConfig, evidence: str) -> Finding:
-    fewer = {"sampling.num_generations": max(2, config.sampling.num_generations // 2)}
-    checkpointing = config.gradient_checkpointing == "on"
-    return Finding(
-        key="memory",
-        title="Memory is short",
-        evidence=evidence,
-        remedy="Take fewer samples a prompt, or a smaller model."
-        if checkpointing
-        else "Turn gradient checkpointing on.",
-        changes=fewer if checkpointing else {"gradient_checkpointing": "on"},
-    )
+    remedy = "Turn gradient checkpointing on."
+    changes: dict[str, object] = {"gradient_checkpointing": "on"}
+    if config.gradient_checkpointing == "on":
+        remedy = "Take fewer samples a prompt, or a smaller model."
+        changes = {"sampling.num_generations": max(2, config.sampling.num_generations // 2)}
+    return Finding(key="memory", title="Memory is short", evidence=evidence, remedy=remedy, changes=changes)
 
 
 def _bad_gradient(report: Preflight) -> Finding | None:

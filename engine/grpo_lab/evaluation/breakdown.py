@@ -29,7 +29,8 @@ def slice_table(rows: Rows, column: str, judged: str, rival: str) -> list[list[s
         raise InputError(f"The problems have no column {column!r}. {hint}")
     table = [[column, "Problems", judged, rival, "Difference", "Wins / ties / losses"]]
     for label, places in _slices([case.columns.get(column, "") for case in rows.cases]).items():
-        first, second = ([rows.trials[name].totals[place] for place in places] for name in (judged, rival))
+        first = [rows.trials[judged].totals[place] for place in places]
+        second = [rows.trials[rival].totals[place] for place in places]
         difference = str(paired_interval(first, second)) if len(places) > 1 else f"{first[0] - second[0]:+z.3f}"
         means = (f"{fmean(totals):z.3f}" for totals in (first, second))
         table.append([label, str(len(places)), *means, difference, str(tally(first, second))])
@@ -60,7 +61,8 @@ def _slices(cells: list[str]) -> dict[str, list[int]]:
         slices = {f"{part.min():g} to {part.max():g}": part.index.tolist() for _, part in bins}
         return slices | ({"(empty)": numbers.index[numbers.isna()].tolist()} if "" in counts else {})
     kept = [cell for cell, _ in counts.most_common(MAX_SLICES)]
-    kept.sort(key=lambda cell: float(cell or "inf") if is_numeric else 0)
+    if is_numeric:
+        kept.sort(key=lambda cell: float(cell or "inf"))
     slices = {cell or "(empty)": [place for place, each in enumerate(cells) if each == cell] for cell in kept}
     rest = [place for place, cell in enumerate(cells) if cell not in kept]
     return slices | ({"(all others)": rest} if rest else {})

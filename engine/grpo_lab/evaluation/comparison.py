@@ -57,7 +57,9 @@ class Comparison:
 
     @property
     def reference(self) -> str:
-        return self.against[0] if self.against else "base" if self.judged == "start" else "start"
+        if self.against:
+            return self.against[0]
+        return "base" if self.judged == "start" else "start"
 
     @cached_property
     def step(self) -> int:
@@ -75,7 +77,8 @@ class Comparison:
     @cached_property
     def models(self) -> dict[str, Model]:
         """Any other name is a scripted policy's, which only the task can tell."""
-        return {name: model for name in self.names if (model := self._model(name))}
+        models = {name: self._model(name) for name in self.names}
+        return {name: model for name, model in models.items() if model}
 
     def check_sources_unchanged(self) -> None:
         """Of every run that lends it a model or a task."""
@@ -86,14 +89,13 @@ class Comparison:
     def task_configs(self) -> dict[str, RunConfig]:
         """The other tasks' own data, rewards and sampling, with this evaluation's model and settings."""
         settings = self.config.eval.model_copy(update={"success_layer": None})
-        sources = {name: self._store.find(name) for name in self.other_tasks}
-        configs = {name: run.config if run else load_config(name) for name, run in sources.items()}
-        return {
-            Path(name).name: self.config.model_copy(
-                update={table: getattr(config, table) for table in TASK_TABLES} | {"eval": settings}
-            )
-            for name, config in configs.items()
-        }
+        configs = {}
+        for name in self.other_tasks:
+            run = self._store.find(name)
+            source = run.config if run else load_config(name)
+            tables = {table: getattr(source, table) for table in TASK_TABLES}
+            configs[Path(name).name] = self.config.model_copy(update=tables | {"eval": settings})
+        return configs
 
     @property
     def changes(self) -> dict[str, Any]:
@@ -110,7 +112,8 @@ class Comparison:
     def result_file(self) -> Path:
         who = [] if self.is_standard else [self.names, [weights_key(model) for model in self.models.values()]]
         parts = [*self.changes.items(), *who, *map(self.changes_in, self.task_configs().values())]
-        return self.run.folder / "evaluations" / f"{self.step}{f'-{digest(parts)}' if parts else ''}.json"
+        name = f"{self.step}-{digest(parts)}" if parts else str(self.step)
+        return self.run.folder / "evaluations" / f"{name}.json"
 
     @property
     def _store(self) -> RunStore:

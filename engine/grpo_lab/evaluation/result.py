@@ -61,21 +61,27 @@ class Evaluation(BaseModel):
         pairing = "paired differences" if self.paired else "unpaired differences, as the environment ignores seeds"
         unit = "problems" if settings.mode == "decisions" else "episodes"
         as_in_training = not any(key.startswith("sampling.") for key in self.changes)
-        decoding = "greedy decoding" if settings.greedy else "sampled as in training" if as_in_training else "sampled"
+        decoding = "sampled as in training" if as_in_training else "sampled"
+        if settings.greedy:
+            decoding = "greedy decoding"
+        if settings.samples > 1:
+            decoding += f", {settings.samples} samples each"
+        sentences = [f"Step {self.step}, on {settings.episodes} held-out {unit} ({settings.split} split), {decoding}."]
         changed = [f"{key} = {value}" for key, value in self.changes.items() if not key.startswith("eval.")]
-        sentences = [
-            f"Step {self.step}, on {settings.episodes} held-out {unit} ({settings.split} split), {decoding}"
-            + (f", {settings.samples} samples each." if settings.samples > 1 else "."),
-            f"Changed from the run: {', '.join(changed)}." if changed else "",
-            f"Brackets are 95% intervals on {pairing}.",
-            f"A success is a score of 1 on {self.success_layer}." if self.success_layer else "",
-            f"Left out: {self.left_out:,} that one of the models, or a run that it continues, had trained on."
-            if self.left_out
-            else "",
-            self._missing_scores(),
-            f"Best is step {self.best_step}, chosen on validation problems." if "best" in self.policies else "",
-            "Those overlap these, which flatters it." if "best" in self.policies and settings.split != "test" else "",
-        ]
+        if changed:
+            sentences.append(f"Changed from the run: {', '.join(changed)}.")
+        sentences.append(f"Brackets are 95% intervals on {pairing}.")
+        if self.success_layer:
+            sentences.append(f"A success is a score of 1 on {self.success_layer}.")
+        if self.left_out:
+            sentences.append(
+                f"Left out: {self.left_out:,} that one of the models, or a run that it continues, had trained on."
+            )
+        sentences.append(self._missing_scores())
+        if "best" in self.policies:
+            sentences.append(f"Best is step {self.best_step}, chosen on validation problems.")
+            if settings.split != "test":
+                sentences.append("Those overlap these, which flatters it.")
         return " ".join(filter(None, sentences))
 
     def _missing_scores(self) -> str:
@@ -90,13 +96,13 @@ class Evaluation(BaseModel):
         by_grpo = (self.judged, self.reference) == ("trained", "start")
         pair = f"{self.judged} − {self.reference}"
         source = "GRPO" if by_grpo else pair
-        credits = {
-            "Before GRPO (start − base)": self.start_vs_base,
-            f"GRPO ({pair})" if by_grpo else pair: self.gain,
-            **{f"{source} on {name}, unweighted": gain for name, gain in self.trained_vs_start_by_layer.items()},
-            "Use of the prompt (greedy; own − swapped prompts)": self.prompt_use,
-            **{f"{source} on the task {name}": other.gain for name, other in self.other_tasks.items()},
-        }
+        credits = {"Before GRPO (start − base)": self.start_vs_base}
+        credits[f"GRPO ({pair})" if by_grpo else pair] = self.gain
+        for name, difference in self.trained_vs_start_by_layer.items():
+            credits[f"{source} on {name}, unweighted"] = difference
+        credits["Use of the prompt (greedy; own − swapped prompts)"] = self.prompt_use
+        for name, other in self.other_tasks.items():
+            credits[f"{source} on the task {name}"] = other.gain
         return {name: gain for name, gain in credits.items() if gain}
 
     def table(self) -> list[list[str]]:
@@ -128,15 +134,10 @@ def policy_table(policies: dict[str, PolicyScore], columns: dict[str, dict[str, 
     ks = sorted({k for score in policies.values() for k in score.pass_at})
     table = [["Policy", "Reward", *columns, *("Success" if k == 1 else f"pass@{k}" for k in ks), *layers]]
     for name, score in policies.items():
-        table.append(
-            [
-                f"{name} ({shorten(score.reply, 40, placeholder='…')})" if score.reply else name,
-                _number(score.mean),
-                *(str(cells.get(name, "")) for cells in columns.values()),
-                *(f"{score.pass_at[k]:.1%}" if k in score.pass_at else "–" for k in ks),
-                *map(_number, score.layers.values()),
-            ]
-        )
+        label = f"{name} ({shorten(score.reply, 40, placeholder='…')})" if score.reply else name
+        further = [str(cells.get(name, "")) for cells in columns.values()]
+        rates = [f"{score.pass_at[k]:.1%}" if k in score.pass_at else "–" for k in ks]
+        table.append([label, _number(score.mean), *further, *rates, *map(_number, score.layers.values())])
     return table
 
 

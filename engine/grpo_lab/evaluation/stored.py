@@ -39,7 +39,8 @@ def reusable_evaluation(comparison: Comparison) -> Evaluation | None:
 def stored_evaluations(run: Run) -> dict[str, Evaluation]:
     """Newest first, by file name."""
     files = sorted((run.folder / "evaluations").glob("[0-9]*.json"), key=lambda file: -file.stat().st_mtime)
-    return {file.name: evaluation for file in files if (evaluation := read_evaluation(file))}
+    found = {file.name: read_evaluation(file) for file in files}
+    return {name: evaluation for name, evaluation in found.items() if evaluation}
 
 
 def read_evaluation(file: Path) -> Evaluation | None:

@@ -25,10 +25,9 @@ def write_card(run: Run, repo_id: str, manifest: Manifest, evaluation: Evaluatio
         tags=["grpo", "trl", "grpo-lab", config.env.name],
     )
     warm_steps = run.steps_done("warm_start")
-    origins = [
-        *([f"from the adapter {as_text(config.adapter)}"] if config.adapter else []),
-        *([f"after {warm_steps} supervised warm-start steps"] if warm_steps else []),
-    ]
+    origin = f", from the adapter {as_text(config.adapter)}" if config.adapter else ""
+    if warm_steps:
+        origin += f", after {warm_steps} supervised warm-start steps"
     whole = "Retrained weights of" if config.lora.all_weights else "An adapter merged into"
     what = "A PEFT adapter for" if is_adapter else whole
     local = "" if base_is_on_hub else " (a local folder, not published here)"
@@ -40,7 +39,7 @@ def write_card(run: Run, repo_id: str, manifest: Manifest, evaluation: Evaluatio
 # {as_text(repo_id)}
 
 {what} {as_text(config.model)}{local}, trained with GRPO Lab for {manifest.step} GRPO steps on the
-{config.env.name} environment{"".join(f", {origin}" for origin in origins)}. The reward is {weights}.
+{config.env.name} environment{origin}. The reward is {weights}.
 
 ## Evaluation
 

@@ -27,7 +27,8 @@ def accepted_answers(answer: Answer) -> list[Any]:
             listed = load_json(answer)
             if all(isinstance(each, str) for each in listed):
                 answer = listed
-    accepted = [each for each in (answer if isinstance(answer, list) else [answer]) if as_text(each)]
+    candidates = answer if isinstance(answer, list) else [answer]
+    accepted = [each for each in candidates if as_text(each)]
     if not accepted:
         raise UnusableAnswer(answer, "is empty")
     return accepted

@@ -54,7 +54,7 @@ class RewardFile:
         try:
             scores = self._call(function, samples, progress)
         except Exception as error:
-            raise InputError(describe(error) + self._culprit(function, samples, progress, error)) from None
+            raise InputError(describe(error) + self._failing_sample(function, samples, progress, error)) from None
         scores = scores.tolist() if hasattr(scores, "tolist") else scores
         if not isinstance(scores, list | tuple) or len(scores) != len(samples):
             got = f"{len(scores)} scores" if isinstance(scores, list | tuple) else repr(scores)[:100]
@@ -69,7 +69,9 @@ class RewardFile:
         result = function(**offered)
         return self.loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
-    def _culprit(self, function: Any, samples: Sequence[Sample], progress: dict[str, int], error: Exception) -> str:
+    def _failing_sample(
+        self, function: Any, samples: Sequence[Sample], progress: dict[str, int], error: Exception
+    ) -> str:
         for number, sample in enumerate(samples):
             try:
                 self._call(function, [sample], progress)

@@ -17,8 +17,8 @@ from grpo_lab.rewards.sample import BuiltIn, Sample, UnusableAnswer
 from grpo_lab.rewards.tool_calls import Tools
 
 REPLY_SECONDS = 5.0
-REPLIES_A_TIMEOUT = 64
-ANSWERS_A_CALL = 32
+REPLIES_PER_TIMEOUT = 64
+ANSWERS_PER_CALL = 32
 
 Question = tuple[Answer, Sequence[str]]  # an answer with its choices
 
@@ -100,8 +100,8 @@ class Scorer:
                 reasons[place] = _why_unusable(layer, question)
             else:
                 slow.append(place)
-        for start in range(0, len(slow), ANSWERS_A_CALL):
-            batch = slow[start : start + ANSWERS_A_CALL]
+        for start in range(0, len(slow), ANSWERS_PER_CALL):
+            batch = slow[start : start + ANSWERS_PER_CALL]
             for place, why in zip(batch, self._check_in_sandbox(name, [questions[at] for at in batch]), strict=True):
                 reasons[place] = why
         return reasons
@@ -120,7 +120,7 @@ class Scorer:
         if name in self.built_in and self.built_in[name].reply_can_hang_it:
             return [self._score_one(name, sample) for sample in samples]
         try:
-            return self._call(name, samples, self.timeout * math.ceil(len(samples) / REPLIES_A_TIMEOUT))
+            return self._call(name, samples, self.timeout * math.ceil(len(samples) / REPLIES_PER_TIMEOUT))
         except DeadlineError as error:
             raise DeadlineError(f"{error} Look for an endless loop, or raise layers.timeout.") from None
 

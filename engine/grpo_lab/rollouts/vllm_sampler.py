@@ -87,7 +87,8 @@ class VllmSampler:
         self._synced_at: int | None = None
 
     def __call__(self, prompts: Prompts, seeds: Sequence[int], decoding: Decoding, cache: Any) -> list[Completion]:
-        if (needed := max(map(len, prompts)) + decoding.max_new_tokens) > self.context:
+        needed = max(map(len, prompts)) + decoding.max_new_tokens
+        if needed > self.context:
             raise InputError(f"backend.vllm_context: is {self.context}, and a prompt with its reply may take {needed}.")
         if self._synced_at != self.step():
             self.sync()

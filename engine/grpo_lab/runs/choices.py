@@ -43,14 +43,17 @@ def checkpoint_names(run: Run) -> list[str]:
 def trained_steps(run: Run) -> dict[str, int]:
     """Each name of a GRPO checkpoint, with its step."""
     steps, best = list(reversed(run.checkpoints())), run.best_step()
-    named = ({"trained": steps[0]} if steps else {}) | ({"best": best} if best else {})
+    named = {"trained": steps[0]} if steps else {}
+    if best:
+        named["best"] = best
     return named | {f"step {step}": step for step in steps}
 
 
 def step_named(run: Run, name: str) -> int:
     run.latest_checkpoint()
     steps = trained_steps(run)
-    if (step := steps.get(f"step {name}" if name.isdigit() else name)) is None:
+    step = steps.get(f"step {name}" if name.isdigit() else name)
+    if step is None:
         raise InputError(f"Run {run.id} has no checkpoint {name!r}. Choose from: {', '.join(steps)}.")
     return step
 

@@ -76,10 +76,10 @@ def overlaid_charts(runs: Mapping[str, Run]) -> list[Chart]:
     layers = dict.fromkeys(name for run in runs.values() for name in run.config.weights)
     titles = {"reward": "Training reward"} | {f"rewards/{name}/mean": f"{name}, raw" for name in layers} | PLAIN_CHARTS
     logs = {label: read_columns(run.metrics_log()) for label, run in runs.items()}
-    charts = [
-        Chart(key, title, [_curve(log, key, label, colours[label]) for label, log in logs.items() if log.has(key)])
-        for key, title in titles.items()
-    ]
+    charts = []
+    for key, title in titles.items():
+        curves = [_curve(log, key, label, colours[label]) for label, log in logs.items() if log.has(key)]
+        charts.append(Chart(key, title, curves))
     held_out = [curve for label, run in runs.items() for curve in _validation(run, label, colours[label])]
     charts.insert(1, Chart("validation", "Validation reward", held_out))
     return [chart for chart in charts if chart.curves]
@@ -90,11 +90,12 @@ def _grpo_charts(run: Run, log: Columns) -> list[Chart]:
     colours = layer_colours(list(weights))
 
     def by_layer(measure: str, weighted: bool = False) -> list[Curve]:
-        return [
-            _curve(log, key, name, colours[name], weight if weighted else 1.0)
-            for name, weight in weights.items()
-            if log.has(key := f"rewards/{name}/{measure}")
-        ]
+        curves = []
+        for name, weight in weights.items():
+            key = f"rewards/{name}/{measure}"
+            if log.has(key):
+                curves.append(_curve(log, key, name, colours[name], weight if weighted else 1.0))
+        return curves
 
     missing = [curve for curve in by_layer("missing") if log.mean(f"rewards/{curve.name}/missing")]
     charts = [
@@ -118,14 +119,11 @@ def _own_charts(log: Columns) -> list[Chart]:
             title, _, name = column.removeprefix("curves/").partition("/")
             names.setdefault(title, []).append(name)
     colours = layer_colours(list(dict.fromkeys(name for own in names.values() for name in own)))
-    return [
-        Chart(
-            "own-" + re.sub(r"\W+", "-", title.lower()),
-            title,
-            [_curve(log, f"curves/{title}/{name}", name, colours[name]) for name in own],
-        )
-        for title, own in names.items()
-    ]
+    charts = []
+    for title, own in names.items():
+        curves = [_curve(log, f"curves/{title}/{name}", name, colours[name]) for name in own]
+        charts.append(Chart("own-" + re.sub(r"\W+", "-", title.lower()), title, curves))
+    return charts
 
 
 def _marks(run: Run) -> list[tuple[float, str]]:

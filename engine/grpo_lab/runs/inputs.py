@@ -13,7 +13,7 @@ from grpo_lab.core.errors import InputError
 from grpo_lab.core.fingerprints import data_digest, file_digest
 from grpo_lab.core.redaction import holds_token
 from grpo_lab.envs.registry import ENVIRONMENTS
-from grpo_lab.process.user_code.data_files import Allowance, copy_data, is_secret, matching_files
+from grpo_lab.process.user_code.data_files import CopyQuota, copy_data, is_secret, matching_files
 from grpo_lab.process.user_code.modules import with_local_imports
 from grpo_lab.process.user_code.named_files import looks_like_a_path, named_paths
 from grpo_lab.process.user_code.opened_files import ORIGINS_FILE, origins_of
@@ -83,7 +83,7 @@ def _data_behind(code: Path) -> list[Path]:
 
 def _data_files(code: Path, more_names: Iterable[str] = ()) -> dict[str, Path]:
     """The files that the code and its own modules name, by their path from its folder."""
-    modules, allowance = with_local_imports(code), Allowance()
+    modules, quota = with_local_imports(code), CopyQuota()
     names = set(more_names)
     for module in modules:
         own = named_paths(module)
@@ -93,7 +93,7 @@ def _data_files(code: Path, more_names: Iterable[str] = ()) -> dict[str, Path]:
     for name in sorted(names):
         for relative, file in _first_matches(_data_folders(code), name):
             if relative not in files and file not in modules and not is_secret(file, relative):
-                allowance.take(file)
+                quota.take(file)
                 files[relative] = file
     return files
 

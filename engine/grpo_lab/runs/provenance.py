@@ -35,7 +35,7 @@ def provenance_of(run: Run) -> Provenance:
     except FileNotFoundError:
         return Provenance()
     except ValidationError:
-        raise InputError(f"{file} is damaged. Mend it, or delete it to use the run without its checks.") from None
+        raise InputError(f"{file} is damaged. Repair it, or delete it to use the run without its checks.") from None
 
 
 def record_provenance(run: Run) -> None:

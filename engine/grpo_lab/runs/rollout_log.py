@@ -21,16 +21,18 @@ class Filter(NamedTuple):
     text: str = ""  # in the prompt or a reply, in any case
 
     def check(self, run: Run) -> None:
-        if self.score not in (known := [*WHOLE_SCORES, *run.config.weights]):
+        known = [*WHOLE_SCORES, *run.config.weights]
+        if self.score not in known:
             raise InputError(f"This run has no layer {self.score!r}. {suggest(self.score, known)}")
 
     def apply(self, groups: list[Record]) -> list[Record]:
         """The groups that have matching rollouts, with those alone, each numbered by its place in the step."""
-        kept = [
-            {**group, "group": number, "rollouts": [each for each in group["rollouts"] if self._passes(group, each)]}
-            for number, group in enumerate(groups, start=1)
-        ]
-        return [group for group in kept if group["rollouts"]]
+        kept = []
+        for number, group in enumerate(groups, start=1):
+            rollouts = [each for each in group["rollouts"] if self._passes(group, each)]
+            if rollouts:
+                kept.append(group | {"group": number, "rollouts": rollouts})
+        return kept
 
     def _passes(self, group: Record, rollout: Record) -> bool:
         score = (rollout if self.score in WHOLE_SCORES else rollout["layers"]).get(self.score)

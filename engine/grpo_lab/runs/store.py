@@ -79,10 +79,10 @@ class RunStore:
 
     def clear_leftovers(self) -> None:
         """Of runs that were being made or deleted when the app was killed."""
-        for twin in self.folder.glob(LEFTOVERS):
+        for leftover in self.folder.glob(LEFTOVERS):
             with suppress(FileNotFoundError):
-                if time.time() - twin.stat().st_ctime > ABANDONED_SECONDS:
-                    discard(twin)
+                if time.time() - leftover.stat().st_ctime > ABANDONED_SECONDS:
+                    discard(leftover)
 
     def _validated(self, config: RunConfig) -> RunConfig:
         for key, value in settings_of(config).items():
@@ -105,14 +105,14 @@ class RunStore:
         return run
 
     def get(self, run_id: str) -> Run:
-        if not self._holds(run_id):
+        if not self._has_run(run_id):
             raise InputError(f"There is no run {run_id!r} in {self.folder}. `grpo-lab runs` lists them.")
         run = Run(self.folder / run_id)
         run.check_format()
         return run
 
     def find(self, run_id: str) -> Run | None:
-        return self.get(run_id) if self._holds(run_id) else None
+        return self.get(run_id) if self._has_run(run_id) else None
 
     def runs(self) -> list[Run]:
         """Newest first. One that this release cannot open is left out, with a warning."""
@@ -145,7 +145,7 @@ class RunStore:
                 written = os.stat(f"{self.folder}/{run_id}/status.json").st_mtime  # noqa: PTH116
             except (FileNotFoundError, NotADirectoryError):
                 continue
-            if not self._opens.get(run_id):  # it may since have been mended, or copied to its end
+            if not self._opens.get(run_id):  # it may since have been repaired, or copied to its end
                 self._opens[run_id] = self._can_open(run_id)
             if self._opens[run_id]:
                 yield run_id, written
@@ -159,7 +159,7 @@ class RunStore:
             return False
         return True
 
-    def _holds(self, run_id: str) -> bool:
+    def _has_run(self, run_id: str) -> bool:
         return bool(_RUN_ID.fullmatch(run_id)) and (self.folder / run_id / "status.json").is_file()
 
 

@@ -23,7 +23,8 @@ def sweep(config: RunConfig, lists: Sequence[str]) -> dict[str, RunConfig]:
         if not key or not values or key in axes:
             raise InputError(f"{text}: give each setting once, with its values, like train.learning_rate=1e-5,1e-4")
         axes[key] = [f"{key}={value}" for value in values]
-    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_RUNS:
         raise InputError(f"That makes {count:,} runs, and at most {MAX_RUNS} can be queued at once.")
     configs = {}
     for number, changes in enumerate(product(*axes.values()), start=1):

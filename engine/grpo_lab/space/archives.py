@@ -33,11 +33,12 @@ def pack(run_folder: Path, scratch: Path, held: Collection[str]) -> dict[str, Pa
     for attempt in range(ATTEMPTS):
         frozen = scratch / str(attempt)
         with suppress(FileNotFoundError):  # a checkpoint was pruned just then
-            if archives := _freeze(run_folder, frozen, held):
-                return {
-                    name: None if name in held else _zip(frozen, files, scratch / name)
-                    for name, files in archives.items()
+            archives = _freeze(run_folder, frozen, held)
+            if archives:
+                new = {
+                    name: _zip(frozen, files, scratch / name) for name, files in archives.items() if name not in held
                 }
+                return {name: new.get(name) for name in archives}
     raise WorkError("Its files kept changing. The next backup tries again.")
 
 
@@ -62,9 +63,11 @@ def _freeze(run_folder: Path, frozen: Path, held: Collection[str]) -> dict[str, 
     (frozen / STATUS).hardlink_to(run_folder / STATUS)
     listing = _listing(run_folder) | _listing(frozen)
     archives = _archives(listing)
-    for path in (path for name, files in archives.items() if name not in held for path in files if "/" in path):
-        (frozen / path).parent.mkdir(parents=True, exist_ok=True)
-        (frozen / path).hardlink_to(run_folder / path)  # instant, and it outlasts pruning
+    for name, files in archives.items():
+        for path in files:
+            if name not in held and "/" in path:
+                (frozen / path).parent.mkdir(parents=True, exist_ok=True)
+                (frozen / path).hardlink_to(run_folder / path)  # instant, and it outlasts pruning
     if _listing(run_folder).keys() != listing.keys():
         return None
     for path in listing:

@@ -55,11 +55,10 @@ class Backup:
 
         # Oldest first, as a run may start from an earlier one.
         jobs = [("deleted from the backup", self._delete, deleted), ("restored", restore, absent - deleted)]
-        steps = [
-            (f"Run {run_id} was not {done}.", partial(job, run_id, remote[run_id]))
-            for done, job, ids in [*jobs, ("backed up", self._save, local)]
-            for run_id in sorted(ids)
-        ]
+        steps = []
+        for done, job, ids in [*jobs, ("backed up", self._save, local)]:
+            for run_id in sorted(ids):
+                steps.append((f"Run {run_id} was not {done}.", partial(job, run_id, remote[run_id])))
         settings = ("The Space's settings were not backed up.", partial(self._sync_ending, ENDING_FILE in files))
         squash = ("Old backups were not cleared away.", partial(self._squash))
         problems = []
@@ -127,7 +126,8 @@ class Backup:
                 self._ending = self._fetch(ENDING_FILE, scratch).read_bytes()
                 write_text(file, self._ending.decode())
             elif file.exists() and (content := file.read_bytes()) != self._ending:
-                (copy := Path(scratch) / ENDING_FILE).write_bytes(content)
+                copy = Path(scratch) / ENDING_FILE
+                copy.write_bytes(content)
                 self._commit("Back up the Space's settings", {ENDING_FILE: copy}, [])
                 self._ending = content
 

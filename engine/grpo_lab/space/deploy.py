@@ -108,7 +108,8 @@ def _plan_files(plan: Deployment, folder: Path, additions: Additions) -> None:
         visibility = "private" if info.private else "public"
         plan.statements.append(f"Space: updates and restarts {plan.space}, which is {visibility}.")
     plan.statements.append(f"Sends: GRPO Lab's code{f', and your {some_of(own)}' if own else ''}. No runs.")
-    if installed := [line for lines in additions.lines.values() for line in lines if line.strip()]:
+    installed = [line for lines in additions.lines.values() for line in lines if line.strip()]
+    if installed:
         plan.statements.append(f"Also installs: {', '.join(installed)}.")
     if own and info and not info.private:
         plan.cautions.append("The Space is public, so anyone can read your files.")
@@ -164,7 +165,9 @@ def _plan_access(plan: Deployment, me: str, users: str | None) -> None:
     plan.statements.append(f"Backups: {'off' if backup.lower() == 'off' else f'to the private dataset {backup}'}.")
 
     others = [name for name in wanted if name.lower() != me.lower() and (plan.secret or name not in listed)]
-    if others := others + ([f"whoever can write to {owner}"] if plan.secret and not is_mine else []):
+    if plan.secret and not is_mine:
+        others.append(f"whoever can write to {owner}")
+    if others:
         plan.cautions.append(
             f"The Space's token can be read by {', '.join(others)}, who can run code there. To send a token with fewer "
             f"rights, put it in {SPACE_TOKEN}."

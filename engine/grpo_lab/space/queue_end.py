@@ -50,7 +50,7 @@ def editing_ending(store: RunStore) -> Iterator[Ending]:
         write_text(store.folder / ENDING_FILE, ending.model_dump_json(indent=2))
 
 
-def note_turn(store: RunStore, run_id: str) -> None:
+def record_run_started(store: RunStore, run_id: str) -> None:
     ending = read_ending(store)
     if ending.is_wanted and ending.runs[-1:] != [run_id]:
         with editing_ending(store) as ending:
@@ -63,7 +63,7 @@ class QueueEnd:
         self._pushed: dict[str, str] = {}
         self._failed_pushes, self._pause_is_due = 0, False
 
-    def carry_on(self, still_to_restore: set[str]) -> None:
+    def run_due_steps(self, still_to_restore: set[str]) -> None:
         """Does whatever is due. After an error, call it again."""
         run_ids = read_ending(self.store).runs
         if self._is_busy() or still_to_restore.intersection(run_ids):

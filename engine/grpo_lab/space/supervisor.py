@@ -17,7 +17,7 @@ from grpo_lab.core.redaction import redact
 from grpo_lab.hub.client import SILENCE_SECONDS, hub_errors
 from grpo_lab.runs.store import RunStore
 from grpo_lab.space.backup import Backup
-from grpo_lab.space.queue_end import QueueEnd, note_turn, read_ending
+from grpo_lab.space.queue_end import QueueEnd, read_ending, record_run_started
 from grpo_lab.space.resuming import resume_by_itself, was_cut_short
 from grpo_lab.space.status import Concern, Space, SpaceStatus, backup_request, save_status
 
@@ -41,7 +41,7 @@ class Supervisor:
         self._closing, self._lock = threading.Event(), threading.RLock()
         self._states: dict[str, tuple[str, str]] = {}
         self._busy_at, self._host = 0.0, ""
-        loops = (self._watch_runs, self._keep_safe, self._keep_awake)
+        loops = (self._watch_runs, self._back_up_regularly, self._keep_awake)
         self._threads = [threading.Thread(target=loop, name=loop.__name__, daemon=True) for loop in loops]
 
     def start(self) -> None:
@@ -64,7 +64,7 @@ class Supervisor:
                 self._resume_runs()
                 if queue := self.store.queue():
                     self._busy_at = time.time()
-                    note_turn(self.store, queue[0].id)
+                    record_run_started(self.store, queue[0].id)
                 statuses = {run.id: run.status() for run in self.store.runs()}
                 self._states = {run_id: (status.state, status.name) for run_id, status in statuses.items()}
 
@@ -74,7 +74,7 @@ class Supervisor:
                 if not self._closing.is_set() and was_cut_short(run):
                     resume_by_itself(run)
 
-    def _keep_safe(self) -> None:
+    def _back_up_regularly(self) -> None:
         """At once when a run starts, ends or is deleted, and otherwise at intervals."""
         due, retry, seen, request = 0.0, FIRST_RETRY_SECONDS, self._states, backup_request(self.store)
         while not self._closing.is_set():
@@ -84,7 +84,7 @@ class Supervisor:
                     request.unlink(missing_ok=True)
                     self._back_up()
                 with self._reporting("ending"):
-                    self._queue_end.carry_on(self._backup.still_to_restore() if self._backup else set())
+                    self._queue_end.run_due_steps(self._backup.still_to_restore() if self._backup else set())
                 has_failed = bool(self._status.problems.keys() & {"backup", "ending"})
                 due = time.monotonic() + (retry if has_failed else self.space.backup_seconds)
                 retry = min(2 * retry, LAST_RETRY_SECONDS) if has_failed else FIRST_RETRY_SECONDS
@@ -138,10 +138,11 @@ class Supervisor:
             problem = redact(f"{type(error).__name__}: {error}. It is tried again by itself.")
         with self._lock:
             if problem != self._status.problems.get(concern):
-                others = {key: text for key, text in self._status.problems.items() if key != concern}
-                self._update(problems=others | ({concern: problem} if problem else {}))
+                problems = {key: text for key, text in self._status.problems.items() if key != concern}
                 if problem:
+                    problems[concern] = problem
                     logging.getLogger(__name__).warning("%s", problem)
+                self._update(problems=problems)
 
     def _update(self, **changes: object) -> None:
         with self._lock, suppress(OSError, LabError):  # a full disk must not end a loop

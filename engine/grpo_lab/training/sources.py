@@ -17,7 +17,7 @@ def fix_sources(reporter: Reporter) -> None:
     run = reporter.run
     if run.config.adapter and not run.start_adapter.exists():
         _download(reporter, "adapter")
-    if not (run.has_begun or run.config.model_revision) and (revision := _revision_the_adapter_met(run)):
+    if not (run.has_begun or run.config.model_revision) and (revision := _revision_of_the_adapters_base(run)):
         run.fix_setting("model_revision", revision)
     _download(reporter, "model")
     if run.config.backend.trainer == "unsloth" and run.config.model_revision and not run.final_adapter.exists():
@@ -49,7 +49,7 @@ def _check_that_it_is_the_newest(reporter: Reporter) -> None:
         )
 
 
-def _revision_the_adapter_met(run: Run) -> str | None:
+def _revision_of_the_adapters_base(run: Run) -> str | None:
     config = run.config
     if not config.adapter or Path(config.model).is_absolute():
         return None

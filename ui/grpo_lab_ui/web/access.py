@@ -23,7 +23,7 @@ from grpo_lab_ui.web.visitors.requests import PAGE_FILES, VISITORS_PATH, RateLim
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 OWNER = "owner"
 PASSWORD_HEADER = "X-GRPO-Lab-Password"
-GUESSES_A_MINUTE = 10
+GUESSES_PER_MINUTE = 10
 LAUNCH_ROUTE = "/gradio_api/startup-events"  # Gradio calls it once, without signing in
 SIGN_IN_ROUTES = ("/login/huggingface", "/login/callback", "/logout")
 
@@ -99,14 +99,15 @@ class Password(AccessRule):
     """Gradio's login, which by itself leaves some routes open and allows any number of guesses."""
 
     def __init__(self) -> None:
-        self.guesses = RateLimit(GUESSES_A_MINUTE, in_all=10 * GUESSES_A_MINUTE)
+        self.guesses = RateLimit(GUESSES_PER_MINUTE, in_all=10 * GUESSES_PER_MINUTE)
 
     async def refusal(self, request: Request) -> Response | None:
         path = request.scope["path"]
         if await request.app.get_current_user(request):
             return None
         if path == "/login":
-            return None if self.guesses.take(request.client.host if request.client else "") else _too_many_guesses()
+            address = request.client.host if request.client else ""
+            return None if self.guesses.take(address) else _too_many_guesses()
         is_login_page = request.method in ("GET", "HEAD") and (path == LAUNCH_ROUTE or PAGE_FILES.fullmatch(path))
         return None if is_login_page else _sign_in_first()
 
@@ -118,7 +119,7 @@ class SpaceSignIn(AccessRule):
 
     def __init__(self, password: str) -> None:
         self.password = password.encode()
-        self.guesses = RateLimit(GUESSES_A_MINUTE, in_all=10 * GUESSES_A_MINUTE)
+        self.guesses = RateLimit(GUESSES_PER_MINUTE, in_all=10 * GUESSES_PER_MINUTE)
 
     async def refusal(self, request: Request) -> Response | None:
         path = request.scope["path"]

@@ -28,10 +28,11 @@ SCRIPTS = (
 
 def summary_view(evaluation: Evaluation, *details: str) -> Html:
     credits = [[tag("span", name, css="phrase"), str(gain)] for name, gain in evaluation.credits().items()]
+    otherwise = "bad" if evaluation.gain.high < 0 else "plain"
     return tag(
         "div",
         tag("h3", "Did it improve?"),
-        note(evaluation.verdict(), "good" if evaluation.improved else "bad" if evaluation.gain.high < 0 else "plain"),
+        note(evaluation.verdict(), "good" if evaluation.improved else otherwise),
         table(["Where the difference came from", "Difference"], credits),
         *details,
         tag("p", evaluation.method(), " ", TERMS, css="muted"),

@@ -34,8 +34,12 @@ def write_report(run: Run, evaluation: Evaluation, folder: Path, columns: Sequen
         closer = [slices_view(rows, column, judged, rival) for column in columns or _columns_with_few_values(rows)]
         closer.append(changes_view(rows, judged, rival))
     (folder / "charts").mkdir(parents=True, exist_ok=True)
-    others = {name: each for name, other in evaluation.other_tasks.items() if (each := read_rows(run, other))}
-    write_csv({"main": rows} | others, folder / ROWS)
+    tasks = {"main": rows}
+    for name, other in evaluation.other_tasks.items():
+        other_rows = read_rows(run, other)
+        if other_rows:
+            tasks[name] = other_rows
+    write_csv(tasks, folder / ROWS)
 
     config = without_local_paths(run.config)
     body = join(

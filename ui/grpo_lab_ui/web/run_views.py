@@ -78,17 +78,11 @@ def group_view(group: dict[str, Any], layers: list[str]) -> Html:
     alike: dict[str, list[dict[str, Any]]] = {}
     for rollout in sorted(group["rollouts"], key=lambda rollout: -rollout["advantage"]):
         alike.setdefault(str(rollout), []).append(rollout)
-    rows = [
-        [
-            join(
-                *map(_turn_cell, rollout["replies"]),
-                tag("span", f" × {len(others) + 1}", css="muted") if others else "",
-            ),
-            f"{rollout['advantage']:+z.2f}",
-            score_cell(rollout["total"]),
-            *(score_cell(rollout["layers"].get(name)) for name in layers),
-        ]
-        for rollout, *others in alike.values()
-    ]
+    rows = []
+    for rollout, *others in alike.values():
+        count = tag("span", f" × {len(others) + 1}", css="muted") if others else ""
+        replies = join(*map(_turn_cell, rollout["replies"]), count)
+        scores = [score_cell(rollout["layers"].get(name)) for name in layers]
+        rows.append([replies, f"{rollout['advantage']:+z.2f}", score_cell(rollout["total"]), *scores])
     header = ["Completion", "Adv.", "Total", *layer_labels(layers)]
     return tag("div", prompt_box(group["prompt"], group.get("images", ())), table(header, rows), css="card")

@@ -56,7 +56,7 @@ def is_secret(file: Path, name: str) -> bool:
     return holds_token(opening) or "PRIVATE KEY-----" in opening
 
 
-class Allowance:
+class CopyQuota:
     """Counts files as they are found, so that a folder far over the limits is refused at once."""
 
     def __init__(self, held: Iterable[Path] = ()) -> None:

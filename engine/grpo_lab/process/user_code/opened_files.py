@@ -19,23 +19,13 @@ from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.files import atomically
-from grpo_lab.process.user_code.data_files import Allowance, copy_data, files_under, is_secret
+from grpo_lab.process.user_code.data_files import CopyQuota, copy_data, files_under, is_secret
 from grpo_lab.process.user_code.named_files import database_path
 from grpo_lab.process.user_code.outside_files import OutsideFiles
 
 ORIGINS_FILE = "origins.json"  # in `inputs`: for each folder of code there, the folders that its data comes from
 EVENTS = frozenset(["open", "sqlite3.connect", "os.listdir", "os.scandir", "os.rename", "os.remove"])
-SYSTEM_FOLDERS = (
-    "/proc",
-    "/sys",
-    "/dev",
-    "/etc",
-    "/bin",
-    "/lib",
-    "/usr/bin",
-    "/usr/lib",
-    "/usr/share/zoneinfo",
-)
+SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/bin", "/lib", "/usr/bin", "/usr/lib", "/usr/share/zoneinfo")
 LIBRARY_FOLDERS = (
     *site.getsitepackages(),
     site.getusersitepackages(),
@@ -154,7 +144,7 @@ class _Watcher:
         files = []
         for file in files_under(folder):
             if not is_secret(file, f"{name}/{file.name}"):
-                self.allowance.take(file)
+                self.quota.take(file)
                 files.append(file)
         with atomically(target) as partial:
             partial.mkdir()
@@ -162,12 +152,12 @@ class _Watcher:
                 copy_data(file, partial / file.relative_to(folder))
 
     def _copy(self, original: Path, target: Path) -> None:
-        self.allowance.take(original)
+        self.quota.take(original)
         copy_data(original, target)
 
     @cached_property
-    def allowance(self) -> Allowance:
-        return Allowance(files_under(self.home))
+    def quota(self) -> CopyQuota:
+        return CopyQuota(files_under(self.home))
 
 
 def _absolute(name: str) -> Path:

@@ -29,13 +29,13 @@ def build(context: Context, tab: gr.Tab) -> None:
         resume = gr.Button("Resume", variant="primary", visible=False, scale=0, min_width=110)
         edit = gr.Button("Clone and edit", visible=False, scale=0, min_width=170)
     findings = gr.HTML(elem_id="findings")
-    mend = gr.Button("Clone this run with those settings", visible=False)
+    clone_fixed = gr.Button("Clone this run with those settings", visible=False)
     verdict = gr.HTML(elem_id="verdict")
     charts = charts_component("charts")
     drawn = gr.State()  # what this browser already shows
     rollouts = RolloutBrowser(context, drawn)
     refresh = context.refreshes[tab.label]
-    outputs = [status_card, stop, resume, edit, findings, mend, verdict, charts, rollouts.panel, drawn]
+    outputs = [status_card, stop, resume, edit, findings, clone_fixed, verdict, charts, rollouts.panel, drawn]
 
     def redraw(run_id: str | None, already_drawn: Any) -> dict[Any, Any]:
         run = context.find(run_id)
@@ -50,7 +50,7 @@ def build(context: Context, tab: gr.Tab) -> None:
             return only(note(str(error), "bad"))
 
     def only(message: str) -> dict[Any, Any]:
-        hidden = {each: gr.update(visible=False) for each in (stop, resume, edit, mend, rollouts.panel)}
+        hidden = {each: gr.update(visible=False) for each in (stop, resume, edit, clone_fixed, rollouts.panel)}
         return hidden | {status_card: message, findings: "", verdict: "", charts: "[]", drawn: None}
 
     def draw(run: Run, already_drawn: Any) -> dict[Any, Any]:
@@ -69,7 +69,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         found = findings_of(run)
         return updates | {
             findings: findings_view(found),
-            mend: gr.update(visible=bool(found)),
+            clone_fixed: gr.update(visible=bool(found)),
             verdict: summary_view(evaluation) if evaluation else "",
             charts: charts_value(charts_of(run), run.id),
             rollouts.panel: gr.update(visible=run.steps_done() > 0),
@@ -86,8 +86,9 @@ def build(context: Context, tab: gr.Tab) -> None:
 
         return act
 
-    def clone_mended(run_id: str) -> dict[Any, Any]:
-        found = findings_of(run) if (run := context.find(run_id)) else []
+    def clone_with_remedies(run_id: str) -> dict[Any, Any]:
+        run = context.find(run_id)
+        found = findings_of(run) if run else []
         return context.clone(run_id, {key: value for finding in found for key, value in finding.changes.items()})
 
     refresh.trigger_every(REFRESH_SECONDS)
@@ -97,4 +98,4 @@ def build(context: Context, tab: gr.Tab) -> None:
     edit.click(
         lambda run_id: context.clone(run_id, {}), context.selected, [context.cloning, context.tabs], **context.QUIET
     )
-    mend.click(clone_mended, context.selected, [context.cloning, context.tabs], **context.QUIET)
+    clone_fixed.click(clone_with_remedies, context.selected, [context.cloning, context.tabs], **context.QUIET)

@@ -42,7 +42,7 @@ def build(context: Context, tab: gr.Tab) -> None:
     problem = gr.HTML(elem_id="runs-problem")
     with gr.Row(visible=False) as asking:
         confirm, keep = gr.Button("Delete it for good", variant="stop"), gr.Button("Keep it")
-    doomed = gr.State()  # the run that the question named, whatever is selected by the time of the answer
+    to_delete = gr.State()  # the run that the question named, whatever is selected by the time of the answer
     overlay = gr.Dropdown(
         [],
         multiselect=True,
@@ -55,32 +55,35 @@ def build(context: Context, tab: gr.Tab) -> None:
     differences = gr.HTML(elem_id="differences")
     charts = charts_component("overlay")
     drawn = gr.State({})  # what this browser was last told
-    refresh, calm = context.refreshes[tab.label], {problem: "", asking: gr.update(visible=False), doomed: None}
+    refresh, no_question = (
+        context.refreshes[tab.label],
+        {problem: "", asking: gr.update(visible=False), to_delete: None},
+    )
 
     def draw(run_id: str | None, ids: list[str] | None, earlier: dict[str, Any]) -> dict[Any, Any]:
         run, choices = context.find(run_id), run_choices(context.store)
-        kept = [each for each in ids or [] if (found := context.find(each)) and not found.damage]
+        kept = [each.id for each in _existing(context, ids or []) if not each.damage]
         if not kept and choices != earlier.get("choices"):
             kept = [each.id for each in context.store.runs()[:2] if not each.damage]
-        labelled = _by_short_label([found for each in kept if (found := context.find(each))])
+        labelled = _by_short_label(_existing(context, kept))
         now = {
             "name": (run_id, run.status().name if run else ""),
             "published": (run_id, bool(run and is_published(run))),
             "choices": choices,
             "curves": [(label, each.id, each.status().progress) for label, each in labelled.items()],
         }
-        news = {key for key, value in now.items() if value != earlier.get(key)}
+        changed = {key for key, value in now.items() if value != earlier.get(key)}
         updates = {listing: _listing(context.store.runs(), run_id), drawn: now}
-        if "name" in news:
+        if "name" in changed:
             updates[name] = run.status().name if run else ""
-        if "published" in news:
+        if "published" in changed:
             updates[published] = gr.update(value=bool(run and is_published(run)), interactive=run is not None)
-        if "choices" in news:
+        if "choices" in changed:
             updates[overlay] = gr.update(
                 choices=choices, visible=bool(choices), **{} if kept == ids else {"value": kept}
             )
             updates[actions] = gr.update(visible=bool(choices))
-        if "curves" in news:
+        if "curves" in changed:
             updates[differences] = _differences(labelled)
             updates[charts] = charts_value(overlaid_charts(labelled), ", ".join(kept), name_curves=True)
         return updates
@@ -100,18 +103,18 @@ def build(context: Context, tab: gr.Tab) -> None:
     def ask(run_id: str | None) -> dict[Any, Any]:
         """Only an answer takes the question away."""
         if (run := context.find(run_id)) is None:
-            return calm
+            return no_question
         question = note(f"Delete {run.label()}, with its adapters and logs? This cannot be undone.", "bad")
-        return {problem: question, asking: gr.update(visible=True), doomed: run.id}
+        return {problem: question, asking: gr.update(visible=True), to_delete: run.id}
 
     def delete_run(run_id: str | None, selected: str | None) -> dict[Any, Any]:
         try:
             context.store.delete(context.store.get(run_id or ""))
         except LabError as error:
-            return calm | {problem: note(str(error), "bad")}
+            return no_question | {problem: note(str(error), "bad")}
         choices = run_choices(context.store)
         newest = {"value": choices[0][1] if choices else None} if selected == run_id else {}
-        return calm | refresh.trigger() | {context.selected: gr.update(choices=choices, **newest)}
+        return no_question | refresh.trigger() | {context.selected: gr.update(choices=choices, **newest)}
 
     def choose(event: gr.EventData) -> Any:
         return gr.update(choices=run_choices(context.store), value=event.id)
@@ -124,9 +127,13 @@ def build(context: Context, tab: gr.Tab) -> None:
     gr.on([rename.click, name.submit], rename_run, [selected, name], [refresh.signal, selected], **quiet)
     published.input(publish, [selected, published], refresh.signal, trigger_mode="always_last", **quiet)
     clone.click(lambda run_id: context.clone(run_id, {}), selected, [context.cloning, context.tabs], **quiet)
-    delete.click(ask, selected, list(calm), **quiet)
-    keep.click(lambda: dict(calm), outputs=list(calm), **quiet)
-    confirm.click(delete_run, [doomed, selected], [*calm, refresh.signal, selected], **quiet)
+    delete.click(ask, selected, list(no_question), **quiet)
+    keep.click(lambda: dict(no_question), outputs=list(no_question), **quiet)
+    confirm.click(delete_run, [to_delete, selected], [*no_question, refresh.signal, selected], **quiet)
+
+
+def _existing(context: Context, ids: list[str]) -> list[Run]:
+    return [run for run in map(context.find, ids) if run]
 
 
 def _listing(runs: list[Run], selected: str | None) -> Html:
@@ -158,18 +165,20 @@ def _row(run: Run, is_selected: bool) -> list[str]:
 
 def _by_short_label(runs: list[Run]) -> dict[str, Run]:
     names = [run.status().name for run in runs]
-    return {
-        name if name and names.count(name) == 1 else run.label(): run for name, run in zip(names, runs, strict=True)
-    }
+    labelled = {}
+    for name, run in zip(names, runs, strict=True):
+        is_unique = name and names.count(name) == 1
+        labelled[name if is_unique else run.label()] = run
+    return labelled
 
 
 def _differences(runs: dict[str, Run]) -> Html:
     if len(runs) < 2:
         return Html("")
     settings = differing_settings([run.config for run in runs.values()])
-    rows = [
-        [key, *(tag("span", "–" if value is None else str(value), css="reply wide") for value in values)]
-        for key, values in settings.items()
-    ]
+    rows = []
+    for key, values in settings.items():
+        texts = ["–" if value is None else str(value) for value in values]
+        rows.append([key, *(tag("span", text, css="reply wide") for text in texts)])
     header = ["Setting", *(swatch(label, colour) for label, colour in layer_colours(list(runs)).items())]
     return table(header, rows) if rows else tag("p", "Their settings are the same.", css="muted")

@@ -40,4 +40,5 @@ def is_owner(user: User | None) -> bool:
 def visitor_key(request: Request) -> str:
     """Whose allowance a request uses. Behind the Space's proxy, every connection comes from the same address."""
     address = request.headers.get("x-forwarded-for", request.client.host if request.client else "")
-    return user["sub"] if (user := signed_in_user(request)) else address.partition(",")[0]
+    user = signed_in_user(request)
+    return user["sub"] if user else address.partition(",")[0]
