@@ -27,7 +27,8 @@ from grpo_lab.runs.run import Run
 from grpo_lab.runs.store import RunStore
 
 # By name, or mypy would follow into the tests, which have no annotations. The first points children at its Hub.
-_, hub, tiny, browsing = (import_module(f"tests.{name}") for name in ("conftest", "stand_in_hub", "tiny", "browser"))
+import_module("tests.conftest")
+hub, tiny, browsing = (import_module(f"tests.support.{name}") for name in ("stand_in_hub", "tiny", "browser"))
 VALIDATION_STEPS = 50
 
 
