@@ -30,6 +30,9 @@ class RunConfig(Settings):
     check_adapter_base: bool = setting(
         True, "Check the adapter's base", "Refuse an adapter that was made for a model of another name."
     )
+    default_checkpoint: Literal["trained", "recommended"] = setting(
+        "trained", "Default checkpoint", "For the verdict, chat and exports: the last, or the best on validation."
+    )
     seed: int = setting(0, "Seed", "Fixes the adapter's start, the prompts and the samples.", ge=0, lt=2**32)
     device: Literal["auto", "cpu", "cuda", "mps"] = setting(
         "auto", "Device", "Auto takes an NVIDIA GPU if there is one, otherwise the CPU."

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from grpo_lab.core.errors import WorkError
+from grpo_lab.core.errors import InputError, WorkError
 from grpo_lab.core.failures import explain
 from grpo_lab.core.importing import importing
 from grpo_lab.hub.folders import empty_folder, files_in, move_into
@@ -35,7 +35,11 @@ def default_name(run: Run, merged: bool) -> str:
 
 def check_exportable(run: Run, checkpoint: str) -> None:
     """Before a folder or a repository is made for it."""
-    step_named(run, checkpoint)
+    if step_named(run, checkpoint) == 0 and not run.start_is_trained:
+        raise InputError(
+            f"No checkpoint of run {run.id} did better than the base model on validation, so there is nothing to "
+            "recommend. To export the last one all the same, choose the checkpoint trained."
+        )
     check_unchanged(run)
 
 
@@ -53,7 +57,7 @@ def exported(
 
 
 def export_to_folder(
-    run: Run, target: Path, checkpoint: str = "trained", merged: bool = False, report: Report = report_nothing
+    run: Run, target: Path, checkpoint: str = "", merged: bool = False, report: Report = report_nothing
 ) -> Manifest:
     check_exportable(run, checkpoint)
     target = empty_folder(target)
@@ -73,7 +77,7 @@ def export_to_zip(run: Run, within: Path, checkpoint: str, merged: bool) -> tupl
 
 
 def export_run(
-    run: Run, folder: Path, repo_id: str, name: str = "trained", merged: bool = False, report: Report = report_nothing
+    run: Run, folder: Path, repo_id: str, name: str = "", merged: bool = False, report: Report = report_nothing
 ) -> Manifest:
     """In this process: a checkpoint's weights, checked, with the tokenizer, config, curves, metrics and card.
 

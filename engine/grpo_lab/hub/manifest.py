@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 MANIFEST_FILE = "grpo_lab_export.json"
-TOLERANCE = 0.1  # of what GRPO changed
+TOLERANCE = 0.1  # of what training changed
 ARITHMETIC_NOISE = 1e-3  # between two fp32 implementations of one model
 
 
@@ -12,7 +12,7 @@ class Fidelity(BaseModel, frozen=True):
 
     tokens: int
     logit_error: float  # of the reloaded export
-    training_effect: float  # of the model that GRPO began from
+    training_effect: float  # of the model that GRPO began from or, for that model itself, of the base
 
     @property
     def is_faithful(self) -> bool:
@@ -21,7 +21,7 @@ class Fidelity(BaseModel, frozen=True):
     def __str__(self) -> str:
         return (
             f"its largest logit error against the trained policy is {self.logit_error:.2g} over {self.tokens} tokens, "
-            f"where GRPO moved logits by up to {self.training_effect:.2g}"
+            f"where training moved logits by up to {self.training_effect:.2g}"
         )
 
 

@@ -38,7 +38,7 @@ def write_weights(run: Run, step: int, folder: Path, merged: bool) -> tuple[Mani
     """With the tokenizer. They are loaded again, and must give the trained model's logits."""
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(scratch) / "weights"  # a copy, as a run in progress may prune the checkpoint
-        shutil.copytree(run.checkpoints()[step], weights, ignore=shutil.ignore_patterns("*.pt", "*.pth"))
+        shutil.copytree(run.weights_at(step), weights, ignore=shutil.ignore_patterns("*.pt", "*.pth"))
         probe = Probe(run, step, weights)
         folder.mkdir(parents=True, exist_ok=True)
         probe.encoder.save(folder)

@@ -27,7 +27,7 @@ def push_run(
     repo_id: str,
     private: bool = True,
     token: str | None = None,
-    checkpoint: str = "trained",
+    checkpoint: str = "",
     merged: bool = False,
     replace: bool = False,
     report: Report = report_nothing,

@@ -3,6 +3,7 @@
 All of it is in fp32 on the CPU: bf16's own noise would hide a small update, and training has first call on a GPU.
 """
 
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from grpo_lab.core.errors import WorkError
+from grpo_lab.core.messages import images_of, prompt_text
 from grpo_lab.hub.example_prompt import example_prompt
 from grpo_lab.hub.manifest import Fidelity
 from grpo_lab.hub.snippet import Base, loading_code, model_code, prompt_code, reader_name
@@ -18,6 +20,7 @@ from grpo_lab.models.adapters import with_adapter
 from grpo_lab.models.encoding import Encoder, load_encoder
 from grpo_lab.models.loading import load_base, load_model_config
 from grpo_lab.models.quantization import stored_quantization
+from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.choices import choose
 from grpo_lab.runs.rollout_log import step_rollouts
 from grpo_lab.runs.run import Run
@@ -30,6 +33,21 @@ def load_plainly(encoder: Encoder, base: Base, dtype: str) -> Any:
     return _run(model_code(encoder, base, dtype), transformers=transformers)["model"]
 
 
+def _rollout_of(run: Run, step: int) -> tuple[str, str, bool]:
+    """A prompt, its reply, and whether it has an image."""
+    group = (step_rollouts(run, step) or {})["groups"][0]
+    return group["prompt"], group["rollouts"][0]["replies"][0]["text"], "images" in group
+
+
+def _first_problem(run: Run) -> tuple[str, str, bool]:
+    """The same for the start, which has no rollouts."""
+    with closing(Task(run.config)) as task:
+        env = task.prepare(quick=True).env
+        with closing(env.replay(env.problem("train", (env.demonstrated() or [0])[0]))) as episode:
+            prompt = episode.observe()
+            return prompt_text(prompt), env.demonstration(episode) or "", bool(images_of(prompt))
+
+
 class Probe:
     """The trained policy's logits on a prompt and a reply from its training. One model is in memory at a time."""
 
@@ -39,14 +57,13 @@ class Probe:
         self.encoder = encoder
         stored = stored_quantization(load_model_config(config.model, config.model_revision))
         self.base = Base(config.model, config.model_revision, config.quantization, stored)
-        group = (step_rollouts(run, step) or {})["groups"][0]
-        self.has_image, reply = "images" in group, group["rollouts"][0]["replies"][0]["text"]
-        self._code = prompt_code(encoder, example_prompt(config, self.has_image, group["prompt"][-PROMPT_CHARACTERS:]))
+        prompt, reply, self.has_image = _rollout_of(run, step) if step else _first_problem(run)
+        self._code = prompt_code(encoder, example_prompt(config, self.has_image, prompt[-PROMPT_CHARACTERS:]))
         self._inputs = self._read(encoder.images.processor if encoder.images else encoder.tokenizer)
         room = (encoder.context_length or 2**20) - self._inputs["input_ids"].shape[1]
         self._reply = torch.tensor([encoder.encode_reply(reply)[: min(REPLY_TOKENS, room)]], dtype=torch.long)
         self._expected = self._logits(_as_trained(run, weights))
-        start = choose(run, "start")
+        start = choose(run, "start" if step else "base")
         start_weights = start.adapter if start.model == config.model else start.model
         self._effect = self._distance(_as_trained(run, start_weights))
 

@@ -41,35 +41,44 @@ def checkpoint_names(run: Run) -> list[str]:
 
 
 def trained_steps(run: Run) -> dict[str, int]:
-    """Each name of a GRPO checkpoint, with its step."""
+    """Each name of the run's trained weights, with their GRPO step. Step 0 is the start."""
     steps, best = list(reversed(run.checkpoints())), run.best_step()
-    named = {"trained": steps[0]} if steps else {}
+    if not steps and not run.final_adapter.exists():
+        return {}
+    named = {"trained": steps[0] if steps else 0}
+    if best or run.config.default_checkpoint == "recommended":
+        named["recommended"] = run.recommended_step()
     if best:
         named["best"] = best
     return named | {f"step {step}": step for step in steps}
 
 
-def step_named(run: Run, name: str) -> int:
-    run.latest_checkpoint()
+def step_named(run: Run, name: str = "") -> int:
+    """An empty name is the run's default checkpoint."""
+    name = name or run.config.default_checkpoint
+    if name in ("start", "0", "step 0") and run.start_is_trained:
+        return 0
     steps = trained_steps(run)
-    step = steps.get(f"step {name}" if name.isdigit() else name)
+    if not steps:
+        raise InputError(f"Run {run.id} has no GRPO checkpoint yet.")
+    step = ({"recommended": steps["trained"]} | steps).get(f"step {name}" if name.isdigit() else name)
     if step is None:
         raise InputError(f"Run {run.id} has no checkpoint {name!r}. Choose from: {', '.join(steps)}.")
     return step
 
 
-def choose(run: Run, name: str) -> ModelChoice:
-    config = run.config
-    base = _base_of(run)
+def choose(run: Run, name: str = "") -> ModelChoice:
+    """An empty name is the run's default checkpoint."""
     if name == "base":
-        return base
-    if name == "start" and run.start_adapter.exists():
-        origin = f"adapter {config.adapter}" if config.adapter else "the base model"
-        warm = f" after {run.steps_done('warm_start')} warm-start steps" if config.warm_start.steps else ""
-        start = _with_weights(run, run.start_adapter) if config.adapter or warm else base
-        return start._replace(label=f"Start of GRPO: {origin}{warm}")
-    step = step_named(run, name)
-    return _with_weights(run, run.checkpoints()[step])._replace(label=f"Trained: GRPO step {step} of {run.id}")
+        return _base_of(run)
+    step = 0 if name == "start" and run.start_adapter.exists() else step_named(run, name)
+    if step:
+        return _with_weights(run, run.weights_at(step))._replace(label=f"Trained: GRPO step {step} of {run.id}")
+    origin = f"adapter {run.config.adapter}" if run.config.adapter else "the base model"
+    warm_steps = run.steps_done("warm_start")
+    warm = f" after {warm_steps} warm-start steps" if warm_steps else ""
+    start = _with_weights(run, run.start_adapter) if run.start_is_trained else _base_of(run)
+    return start._replace(label=f"Start of GRPO: {origin}{warm}")
 
 
 def _with_weights(run: Run, folder: Path) -> ModelChoice:

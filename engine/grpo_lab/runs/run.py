@@ -129,6 +129,10 @@ class Run:
         """Of the latest GRPO checkpoint, or 0 before the first."""
         return max(self.checkpoints(), default=0)
 
+    def weights_at(self, step: int) -> Path:
+        """After that many GRPO steps."""
+        return self.checkpoints()[step] if step else self.start_adapter
+
     def latest_checkpoint(self) -> tuple[int, Path]:
         checkpoints = self.checkpoints()
         if not checkpoints:
@@ -140,6 +144,19 @@ class Run:
         log, saved = read_columns(self.validation_log), self.checkpoints()
         scored = zip(log.values("reward").tolist(), map(int, log.values("step").tolist()), strict=True)
         return max((pair for pair in scored if pair[1] in saved), default=(None, None))[1]
+
+    def recommended_step(self) -> int:
+        """The best checkpoint's, or 0 if on validation it is no better than the start. Unvalidated, the latest's."""
+        log, best = read_columns(self.validation_log), self.best_step()
+        if best is None:
+            return self.saved_step()
+        rewards = dict(zip(map(int, log.values("step").tolist()), log.values("reward").tolist(), strict=True))
+        return 0 if 0 in rewards and rewards[0] >= rewards[best] else best
+
+    @property
+    def start_is_trained(self) -> bool:
+        """Whether the start has been made, and differs from the base model."""
+        return self.start_adapter.exists() and bool(self.config.adapter or self.steps_done("warm_start"))
 
     def clear_leftovers(self) -> None:
         """Of checkpoints that were being written or deleted. Only the holder of the worker's lock may do this."""

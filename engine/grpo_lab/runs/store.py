@@ -19,7 +19,7 @@ from grpo_lab.config.validation import validate_config
 from grpo_lab.core.errors import ConfigError, InputError, blaming
 from grpo_lab.core.files import LEFTOVERS, atomically, discard, read_records, remove_folder, write_text
 from grpo_lab.core.redaction import holds_token
-from grpo_lab.runs.choices import step_named
+from grpo_lab.runs.choices import choose, step_named
 from grpo_lab.runs.inputs import copy_inputs
 from grpo_lab.runs.lineage import record_ancestors
 from grpo_lab.runs.run import FORMAT_VERSION, Run
@@ -58,8 +58,8 @@ class RunStore:
             update["warm_start"] = config.warm_start.model_copy(update={"steps": 0})
         if run := self.find(run_id):
             with blaming("adapter"):
-                step = step_named(run, name or "trained")
-            folder = str(run.checkpoints()[step])
+                step = step_named(run, name)
+            folder = choose(run, name).model if run.config.lora.all_weights else str(run.weights_at(step))
             update |= {"model": folder, "adapter": None} if run.config.lora.all_weights else {"adapter": folder}
             reached = [record["difficulty"] for record, _ in read_records(run.curriculum_log) if record["step"] <= step]
             if is_later and reached and not (config.curriculum.difficulty or config.stages_to_run[0].difficulty):

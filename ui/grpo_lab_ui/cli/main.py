@@ -10,15 +10,13 @@ from importlib import import_module
 
 from grpo_lab.core.errors import LabError
 
-PUBLISHING = ("export", "push", "deploy")
+MODULES = {"export": "publish", "push": "publish", "deploy": "publish", "predict": "predict"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(arguments))
     function = options.pop("function")
-    module = import_module(
-        "grpo_lab_ui.cli.publish" if function in PUBLISHING else "grpo_lab_ui.cli.commands"
-    )  # late, so --help is instant
+    module = import_module(f"grpo_lab_ui.cli.{MODULES.get(function, 'commands')}")  # late, so --help is instant
     try:
         return getattr(module, function)(**options) or 0
     except LabError as error:
@@ -52,7 +50,7 @@ def parser() -> argparse.ArgumentParser:
                 help="change a setting",
             )
         if "comparison" in takes:
-            policy = "base, start, trained, best, a step's number, RUN[:CHECKPOINT], adapter:ID or a scripted policy"
+            policy = "base, start, trained, best, a step, RUN[:CHECKPOINT], adapter:ID or a scripted policy"
             repeated = partial(command.add_argument, action="append", default=[])
             command.add_argument("--judge", default="trained", metavar="POLICY", help=f"{policy}; default: trained")
             repeated("--against", metavar="POLICY", help="repeatable; the verdict is against the first")
@@ -60,7 +58,9 @@ def parser() -> argparse.ArgumentParser:
             repeated("--by", metavar="COLUMN", help="slice the result by this column")
         if "weights" in takes:
             command.add_argument("--merged", action="store_true", help="a whole model; the default is the adapter")
-            command.add_argument("--checkpoint", default="trained", help="trained (the last step), best or a step")
+        if "weights" in takes or "checkpoint" in takes:
+            names = "recommended, trained (the last step), best, start or a step"
+            command.add_argument("--checkpoint", default="", help=f"{names}; default: the run's own")
         if "json" in takes:
             command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
         return command
@@ -96,6 +96,9 @@ def parser() -> argparse.ArgumentParser:
     add("eval", "evaluate", "Compare base, start, trained and scripted policies.", "run", "set", "comparison", "json")
     report = add("report", "report", "Write an evaluation as an offline page and a CSV.", "run", "set", "comparison")
     report.add_argument("folder", metavar="DIR")
+    predict = add("predict", "predict", "Add the model's completion to each row of a table.", "run", "checkpoint")
+    predict.add_argument("source", metavar="IN", help="a table with the columns that the run's prompts are made from")
+    predict.add_argument("target", metavar="OUT", help="its suffix names the format")
     export = add("export", "export", "Write a checked model, with its card, to a new folder.", "run", "weights", "json")
     export.add_argument("folder", metavar="DIR")
     push = add("push", "push", "Push a checked model, with its card, to the Hub.", "run", "weights")

@@ -95,7 +95,7 @@ class Endpoints:
         self,
         run: str,
         prompt: str | list[dict[str, str]],
-        checkpoint: str = "trained",
+        checkpoint: str = "",
         max_new_tokens: int = 128,
         temperature: float = 0.7,
         seed: int = 0,
@@ -111,7 +111,7 @@ class Endpoints:
         *_, reply = self._inference.stream(ChatRequest(choice, messages, decoding, derive_seed(seed)))
         return {"text": reply.text, "finished": reply.finished, "model": choice.label}
 
-    def export(self, run: str, checkpoint: str = "trained", merged: bool = False) -> FileData:
+    def export(self, run: str, checkpoint: str = "", merged: bool = False) -> FileData:
         """A checked export of the adapter or the merged model, as a zip file."""
         folder = Path(get_upload_folder()) / secrets.token_hex(16)  # Gradio serves what is in its own folder
         folder.mkdir(parents=True)
@@ -122,7 +122,7 @@ class Endpoints:
         self,
         run: str,
         repo: str,
-        checkpoint: str = "trained",
+        checkpoint: str = "",
         merged: bool = False,
         private: bool = True,
         replace: bool = False,
