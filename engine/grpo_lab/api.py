@@ -76,7 +76,7 @@ def evaluate(
     run: Run | str,
     overrides: loading.Overrides = (),
     *,
-    judge: str = "trained",
+    judge: str = "",
     against: str | Sequence[str] = (),
     also: str | Sequence[str] = (),
 ) -> Evaluation:

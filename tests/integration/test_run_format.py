@@ -51,7 +51,7 @@ def test_a_frozen_run_opens_whole(frozen, cli, tmp_path):
     (listed,) = json.loads(cli("runs", "--json"))
     assert [listed[key] for key in ("name", "state", "model", "env")] == ["Frozen", "finished", "org/tiny", "dataset"]
     assert frozen.config.weights == {"exact_match": 1.0, "brevity": 0.5}
-    assert checkpoint_names(frozen) == ["base", "start", "trained", "best", "step 4", "step 2"]
+    assert checkpoint_names(frozen) == ["base", "start", "trained", "recommended", "best", "step 4", "step 2"]
 
     reward, *_, warm_start = charts_of(frozen)
     assert [curve.raw for curve in reward.curves] == [

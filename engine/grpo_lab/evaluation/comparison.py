@@ -1,5 +1,6 @@
 """What to evaluate: who is compared, on which tasks, and where the result is kept. Imports no torch."""
 
+import filecmp
 import hashlib
 import json
 from collections.abc import Sequence
@@ -20,13 +21,14 @@ from grpo_lab.config.loading import (
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.config.validation import check_source
 from grpo_lab.core.errors import InputError, blaming
-from grpo_lab.runs.choices import ModelChoice, checkpoint_names, choose, outside_choice
+from grpo_lab.runs.choices import ModelChoice, choose, outside_choice, step_named
 from grpo_lab.runs.inputs import name_by_content
 from grpo_lab.runs.provenance import check_unchanged, provenance_of
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.store import RunStore
 
 ADAPTER_PREFIX = "adapter:"
+OWN_NAMES = ("base", "start", "trained", "recommended", "best")
 CHANGEABLE = ("eval.", "env.", "rewards.", "layers.", "sampling.", "device", "precision", "check_adapter_base")
 TASK_TABLES = ("env", "rewards", "layers", "sampling")
 
@@ -34,6 +36,7 @@ TASK_TABLES = ("env", "rewards", "layers", "sampling")
 class Model(NamedTuple):
     choice: ModelChoice
     run: Run | None  # None for an adapter from elsewhere, which may change under its name
+    step: int | None = None  # GRPO's, if it is a run's start or checkpoint
 
     @property
     def trained_weights(self) -> str | None:
@@ -46,20 +49,24 @@ class Model(NamedTuple):
 class Comparison:
     run: Run  # the task is this run's, and so is the folder that keeps the result
     config: RunConfig
-    judged: str = "trained"
+    judged: str = ""  # empty is the run's default checkpoint
     against: Sequence[str] = ()  # the verdict is against the first. Empty is start, base, best and scripted policies.
     other_tasks: Sequence[str] = ()  # presets, TOML files or runs' ids
     most_problems: int | None = None  # what a time budget allows
 
-    @property
-    def is_standard(self) -> bool:
-        return self.judged == "trained" and not self.against
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "judged", self.judged or self.run.config.default_checkpoint)
 
     @property
+    def is_standard(self) -> bool:
+        return self.judged == self.run.config.default_checkpoint and not self.against
+
+    @cached_property
     def reference(self) -> str:
         if self.against:
             return self.against[0]
-        return "base" if self.judged == "start" else "start"
+        is_the_start = self._is_own(self.judged) and self._checkpoint(self.run, self.judged).step == 0
+        return "base" if is_the_start else "start"
 
     @cached_property
     def step(self) -> int:
@@ -71,6 +78,8 @@ class Comparison:
             raise InputError(f"{self.judged} would be compared with itself. Choose another to compare it with.")
         if self.against:
             return list(dict.fromkeys([self.judged, *self.against]))
+        if self.judged == "recommended":
+            return ["base", "start", "recommended", "trained"]
         best = ["best"] if self.run.best_step() not in (None, self.step) else []
         return list(dict.fromkeys(["base", "start", self.judged, *best]))
 
@@ -79,6 +88,15 @@ class Comparison:
         """Any other name is a scripted policy's, which only the task can tell."""
         models = {name: self._model(name) for name in self.names}
         return {name: model for name, model in models.items() if model}
+
+    @property
+    def grpo_steps(self) -> dict[str, int]:
+        """Of the policies that are this run's start or checkpoints."""
+        steps = {}
+        for name, model in self.models.items():
+            if model.run == self.run and model.step is not None:
+                steps[name] = model.step
+        return steps
 
     def check_sources_unchanged(self) -> None:
         """Of every run that lends it a model or a task."""
@@ -128,12 +146,17 @@ class Comparison:
             return Model(outside_choice(self.config, source), None)
         run_id, _, checkpoint = name.partition(":")
         if other := self._store.find(run_id):
-            run, checkpoint = other, checkpoint or "trained"
-        elif name in ("start", "trained", "best", *checkpoint_names(self.run)) or name.removeprefix("step ").isdigit():
-            run, checkpoint = self.run, name
-        else:
-            return None
-        return Model(choose(run, checkpoint)._replace(device=self.config.device, precision=self.config.precision), run)
+            return self._checkpoint(other, checkpoint)
+        return self._checkpoint(self.run, name) if self._is_own(name) else None
+
+    def _is_own(self, name: str) -> bool:
+        return name in OWN_NAMES or name.removeprefix("step ").isdigit()
+
+    def _checkpoint(self, run: Run, name: str) -> Model:
+        choice = choose(run, name)._replace(device=self.config.device, precision=self.config.precision)
+        if name == "base":
+            return Model(choice, run)
+        return Model(choice, run, 0 if name == "start" else step_named(run, name))
 
 
 def with_changes(run: Run, overrides: Overrides) -> RunConfig:
@@ -152,6 +175,15 @@ def weights_key(model: Model) -> list[str | None]:
     if model.choice.revision or files:  # two runs may have met different weights under one name
         key.append(model.choice.revision or digest(files))
     return key
+
+
+def have_equal_weights(first: Model, second: Model) -> bool:
+    """As a run's checkpoints do after steps with no gradient."""
+    if not (first.run and first.run == second.run and first.trained_weights and second.trained_weights):
+        return False
+    names = [file.name for file in Path(first.trained_weights).glob("*model*.safetensors")]
+    equal, _, _ = filecmp.cmpfiles(first.trained_weights, second.trained_weights, names, shallow=False)
+    return bool(names) and equal == names
 
 
 def digest(parts: Any) -> str:

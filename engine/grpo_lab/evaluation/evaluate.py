@@ -12,12 +12,21 @@ from grpo_lab.config.validation import check_layers
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.files import write_text
 from grpo_lab.core.settings import suggest
-from grpo_lab.evaluation.comparison import ADAPTER_PREFIX, Comparison, Model, digest, weights_key
+from grpo_lab.evaluation.comparison import (
+    ADAPTER_PREFIX,
+    OWN_NAMES,
+    Comparison,
+    Model,
+    digest,
+    have_equal_weights,
+    weights_key,
+)
 from grpo_lab.evaluation.constants import Script, best_constant, scripts_from
 from grpo_lab.evaluation.held_out import HeldOut
+from grpo_lab.evaluation.measure import Measure, measure_of
 from grpo_lab.evaluation.result import Evaluation
 from grpo_lab.evaluation.statistics import Interval, difference, paired_interval, tally
-from grpo_lab.evaluation.stored import CASES, read_trial, rows_folder
+from grpo_lab.evaluation.stored import CASES, history_of, read_trial, rows_folder
 from grpo_lab.evaluation.success import success_layer
 from grpo_lab.evaluation.trials import Case, Trial, filled_together
 from grpo_lab.models.policy import Policy
@@ -113,9 +122,7 @@ class _Evaluator:
 
         stored = {}
         for name, model in comparison.models.items():
-            # An adapter from elsewhere may have changed under its name.
-            who = weights_key(model) if model.run else secrets.token_hex()
-            stored[name] = kept.get(who, partial(self._model_trial, held_out, model))
+            stored[name] = kept.get(self._key_of(model), partial(self._model_trial, held_out, model))
             self._advance()
         scripts = {name: kept.scripted(name) for name in scripted if name != "constant"}
         if "constant" in scripted:
@@ -127,8 +134,7 @@ class _Evaluator:
 
         prompt_use = None
         if is_main and comparison.is_standard and task.env.repeatable and not task.env.whole_episodes:
-            greedy = self._actor(task, comparison.models[judged], greedy=True)  # an episode's openings may look alike
-            prompt_use = paired_interval(*held_out.totals_with_own_and_swapped_prompts(greedy))
+            prompt_use = self._prompt_use(held_out, trials[judged])  # not on episodes, whose openings may look alike
         self._advance()
 
         paired = task.env.repeatable
@@ -150,6 +156,8 @@ class _Evaluator:
             start_vs_base=difference(trials["start"].totals, trials["base"].totals, paired) if has_origin else None,
             trained_vs_start_by_layer=_layer_gains(trials[judged], trials[reference], paired),
             prompt_use=prompt_use,
+            history=history_of(self.run, comparison.grpo_steps),
+            measure=_measure(held_out, trials, judged, success),
             success_layer=success,
             best_step=self.run.best_step(),
             left_out=held_out.left_out,
@@ -184,12 +192,28 @@ class _Evaluator:
         named = [name for name in comparison.names if name not in comparison.models]
         for name in named:
             if name not in offered and (is_main or name in (comparison.judged, comparison.reference)):
-                known = ["base", "start", "trained", "best", *offered]
+                known = [*OWN_NAMES, *offered]
                 raise InputError(
                     f"The task has no policy {name!r}. {suggest(name, known)} A step's number, a run's id and "
                     f"{ADAPTER_PREFIX}owner/name work too."
                 )
         return [name for name in offered if name in ("constant", *named) or (is_main and not comparison.against)]
+
+    def _key_of(self, model: Model) -> Any:
+        """Equal weights share a key, and so are run once."""
+        if model.run is None:  # it may have changed under its name
+            return secrets.token_hex()
+        for earlier in self.comparison.models.values():
+            if earlier is model or have_equal_weights(earlier, model):
+                break
+        return weights_key(earlier)
+
+    def _prompt_use(self, held_out: HeldOut, judged: Trial) -> Interval:
+        if held_out.settings.greedy and not held_out.whole_episodes:
+            greedy = held_out.responses_in(judged)
+        else:
+            greedy = self._actor(held_out.task, self.comparison.models[self.comparison.judged], greedy=True)
+        return paired_interval(*held_out.totals_with_own_and_swapped_prompts(greedy))
 
     def _model_trial(self, held_out: HeldOut, model: Model) -> Trial:
         return held_out.raw_trial(self._actor(held_out.task, model, held_out.settings.greedy))
@@ -212,6 +236,24 @@ def _guess_success_layer(kept: _Trials, cases: list[Case], trials: dict[str, Tri
         return kept.get(["scripts", scripts], partial(held_out.trial_of_scripts, scripts)).trial
 
     return success_layer(held_out.task, cases, trials.values(), oracle, play)
+
+
+def _measure(held_out: HeldOut, trials: dict[str, Trial], judged: str, success: str | None) -> Measure:
+    """The most telling one that the task has."""
+    unit = "episodes" if held_out.whole_episodes else "problems"
+    if held_out.task.config.env.name == "dataset":
+        unit = "rows"
+    measured = partial(measure_of, judged=judged, unit=unit, paired=held_out.env.repeatable)
+    if success is None or any(len(trial.successes(success)) < 2 for trial in trials.values()):
+        return measured("reward", {name: trial.totals for name, trial in trials.items()})
+    values = {}
+    if success == "token_f1" and not held_out.settings.success_layer:  # free text is seldom right word for word
+        for name, trial in trials.items():
+            values[name] = [score for score in trial.layers[success] if score is not None]
+        return measured("token_f1", values)
+    for name, trial in trials.items():
+        values[name] = [count / held_out.settings.samples for count in trial.successes(success)]
+    return measured("success", values)
 
 
 def _layer_gains(after: Trial, before: Trial, paired: bool) -> dict[str, Interval]:

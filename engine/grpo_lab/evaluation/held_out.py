@@ -133,6 +133,14 @@ class HeldOut:
             trials = {"constant": best_constant(constants, list(trials.values()), self.weights)} | trials
         return dict(zip(trials, filled_together(list(trials.values()), self.weights), strict=True))
 
+    def responses_in(self, trial: Trial) -> Actor:
+        """Gives a model's first replies again, without the model."""
+        scripts = []
+        for first, *_ in trial.attempts:
+            text = first.replies[0]
+            scripts.append([Reply(text, len(self.task.encoder.encode_reply(text)), first.finished)])
+        return _reading_from(scripts)
+
     def totals_with_own_and_swapped_prompts(self, greedy: Actor) -> tuple[list[float], list[float]]:
         """One decision in each state, then the same with each state shown its neighbour's prompt."""
         own = [group.rollouts[0] for group in self._roll_out(greedy, self.states, 1)]

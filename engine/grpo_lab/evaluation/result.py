@@ -6,6 +6,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from grpo_lab.config.sections import Eval
+from grpo_lab.evaluation import headline
+from grpo_lab.evaluation.headline import History
+from grpo_lab.evaluation.measure import Measure
 from grpo_lab.evaluation.statistics import Interval, Tally
 from grpo_lab.evaluation.trials import PolicyScore
 
@@ -25,6 +28,8 @@ class Evaluation(BaseModel):
     start_vs_base: Interval | None  # the credit of the warm start or the starting adapter
     trained_vs_start_by_layer: dict[str, Interval]  # unweighted
     prompt_use: Interval | None  # greedy reward with its own prompts, less that with other states' prompts
+    history: History | None = None
+    measure: Measure | None = None  # None in a result of an earlier release; read `main_measure`
     success_layer: str | None = None
     best_step: int | None = None
     left_out: int = 0  # held-out problems that one of the models had trained on
@@ -41,32 +46,97 @@ class Evaluation(BaseModel):
         return {name: other.gain for name, other in self.other_tasks.items() if other.gain.high < 0}
 
     @property
+    def judged_step(self) -> int | None:
+        """None unless the judged policy is the run's start or one of its checkpoints."""
+        return self.history.grpo_steps.get(self.judged) if self.history else None
+
+    @property
+    def main_measure(self) -> Measure:
+        if self.measure:
+            return self.measure
+        means = {name: Interval(mean=each.mean, low=each.mean, high=each.mean) for name, each in self.policies.items()}
+        return Measure(
+            kind="reward",
+            count=self.settings.episodes,
+            unit=self._unit,
+            policies=means,
+            judged_vs=self.trained_vs,
+            start_vs_base=self.start_vs_base,
+        )
+
+    @property
+    def _unit(self) -> str:
+        return "problems" if self.settings.mode == "decisions" else "episodes"
+
+    @property
+    def _own_history(self) -> History | None:
+        """If the comparison is of the run's own weights with what they came from."""
+        if self.judged_step is None or not {"base", "start"} <= self.policies.keys():
+            return None
+        return self.history if self.reference in ("base", "start") else None
+
+    @property
+    def overall_gain(self) -> Interval:
+        """In the main measure: since before the run or, if that is not compared, over the reference."""
+        history, judged_vs = self._own_history, self.main_measure.judged_vs
+        return judged_vs[history.origin if history and history.origin != self.judged else self.reference]
+
+    @property
     def improved(self) -> bool:
-        gains = [gain for name, gain in self.trained_vs.items() if name in (self.reference, "constant")]
-        return all(gain.low > 0 for gain in gains) and not self.regressions
+        beats_constant = not headline.against_constant(self.main_measure)
+        return self.overall_gain.direction > 0 and beats_constant and not self.regressions
 
     def verdict(self) -> str:
-        subject = "After GRPO the model" if self.judged == "trained" else f"“{self.judged}”"
-        own_start = self.reference == "start" and self.judged == "trained"
-        rivals = {self.reference: "its start" if own_start else f"“{self.reference}”"}
+        return f"{self.headline()} {self.intervals()}"
+
+    def headline(self) -> str:
+        """It holds no cell of the person's data, as it goes into the model card."""
+        measure, history, judged = self.main_measure, self._own_history, self.judged
+        if history:
+            sentences = [
+                headline.since_origin(measure, history, judged),
+                headline.credit(measure, history, judged, self.trained_vs.get("start")),
+                headline.which_checkpoint(measure, history, judged),
+            ]
+        else:
+            sentences = [headline.against_rival(measure, judged, self.reference)]
+        if self.reference != "constant":
+            sentences.append(headline.against_constant(measure))
+        return " ".join(filter(None, sentences))
+
+    def intervals(self) -> str:
+        """The comparison in reward, which is what training pursued."""
+        history, subject = self._own_history, f"“{self.judged}”"
+        rivals = {self.reference: f"“{self.reference}”"}
+        if history:
+            subject, rivals = "the model", {}
+            if history.before_grpo or not self.judged_step:
+                rivals["base"] = "its base"
+            if self.judged_step:
+                rivals["start"] = "its start"
         rivals["constant"] = "the best constant reply"
         parts = [_compared(self.trained_vs[name], words) for name, words in rivals.items() if name in self.trained_vs]
-        sentence = f"{subject} is {', and '.join(parts)}"
+        if len(parts) > 1:
+            parts[-1] = f"and {parts[-1]}"
+        sentence = f"In reward, with {self.decoding()}, {subject} is {', '.join(parts)}"
         if self.regressions:
             sentence += f", but it is worse on {' and '.join(f'{n} ({gain})' for n, gain in self.regressions.items())}"
         return sentence + ("." if self.paired else "; the comparison is unpaired.")
 
+    def decoding(self) -> str:
+        if self.settings.greedy:
+            return "greedy decoding"
+        as_in_training = not any(key.startswith("sampling.") for key in self.changes)
+        return "replies sampled as in training" if as_in_training else "sampled replies"
+
     def method(self) -> str:
         settings = self.settings
         pairing = "paired differences" if self.paired else "unpaired differences, as the environment ignores seeds"
-        unit = "problems" if settings.mode == "decisions" else "episodes"
-        as_in_training = not any(key.startswith("sampling.") for key in self.changes)
-        decoding = "sampled as in training" if as_in_training else "sampled"
-        if settings.greedy:
-            decoding = "greedy decoding"
+        problems = f"{settings.episodes} held-out {self._unit} ({settings.split} split)"
+        decoding = self.decoding()
         if settings.samples > 1:
             decoding += f", {settings.samples} samples each"
-        sentences = [f"Step {self.step}, on {settings.episodes} held-out {unit} ({settings.split} split), {decoding}."]
+        sentences = [f"After {self.step:,} GRPO steps, on {problems}, with {decoding}."]
         changed = [f"{key} = {value}" for key, value in self.changes.items() if not key.startswith("eval.")]
         if changed:
             sentences.append(f"Changed from the run: {', '.join(changed)}.")
@@ -78,10 +148,14 @@ class Evaluation(BaseModel):
                 f"Left out: {self.left_out:,} that one of the models, or a run that it continues, had trained on."
             )
         sentences.append(self._missing_scores())
-        if "best" in self.policies:
-            sentences.append(f"Best is step {self.best_step}, chosen on validation problems.")
-            if settings.split != "test":
-                sentences.append("Those overlap these, which flatters it.")
+        chosen = {"best": self.best_step}
+        if self.history and self.best_step is not None:
+            chosen["recommended"] = self.history.grpo_steps.get("recommended")
+        for name, step in chosen.items():
+            if name in self.policies:
+                sentences.append(f"{name.capitalize()} is step {step}, chosen on validation problems.")
+                if settings.split != "test":
+                    sentences.append("Those overlap these, which flatters it.")
         return " ".join(filter(None, sentences))
 
     def _missing_scores(self) -> str:
@@ -92,22 +166,38 @@ class Evaluation(BaseModel):
             return ""
         return f"Missing scores, each counted as its layer's worst or 0, whichever is worse: {', '.join(counts)}."
 
-    def credits(self) -> dict[str, Interval]:
-        by_grpo = (self.judged, self.reference) == ("trained", "start")
+    def credits_table(self) -> list[list[str]]:
+        """Where the difference came from: in the main measure, if that is another, and in reward."""
+        measure, history = self.main_measure, self.history
         pair = f"{self.judged} − {self.reference}"
+        by_grpo = bool(self.judged_step) and self.reference == "start"
         source = "GRPO" if by_grpo else pair
-        credits = {"Before GRPO (start − base)": self.start_vs_base}
-        credits[f"GRPO ({pair})" if by_grpo else pair] = self.gain
-        for name, difference in self.trained_vs_start_by_layer.items():
-            credits[f"{source} on {name}, unweighted"] = difference
-        credits["Use of the prompt (greedy; own − swapped prompts)"] = self.prompt_use
+        gains: dict[str, tuple[Interval | None, Interval | None]] = {}
+        before_grpo = history and history.before_grpo
+        if before_grpo:
+            gains[f"{before_grpo.capitalize()} (start − base)"] = (measure.start_vs_base, self.start_vs_base)
+        if by_grpo or not (self._own_history and self.judged_step == 0):
+            gains[f"GRPO ({pair})" if by_grpo else pair] = (measure.judged_vs[self.reference], self.gain)
+        elif history and history.grpo_steps.get("trained"):
+            gains["GRPO’s last step (trained − start)"] = (-measure.judged_vs["trained"], -self.trained_vs["trained"])
+        if len(self.trained_vs_start_by_layer) > 1:
+            for name, difference in self.trained_vs_start_by_layer.items():
+                gains[f"{source} on {name}, unweighted"] = (None, difference)
+        gains["Use of the prompt (greedy; own − swapped prompts)"] = (None, self.prompt_use)
         for name, other in self.other_tasks.items():
-            credits[f"{source} on the task {name}"] = other.gain
-        return {name: gain for name, gain in credits.items() if gain}
+            gains[f"{source} on the task {name}"] = (None, other.gain)
+
+        table = [["Where the difference came from", measure.title, "Reward"]]
+        for name, (measured, reward) in gains.items():
+            if reward:
+                table.append([name, measure.written_difference(measured) if measured else "", str(reward)])
+        if measure.kind == "reward":
+            return [[name, reward] for name, _, reward in table]
+        return table
 
     def table(self) -> list[list[str]]:
         """For the terminal, the page, the report and the model card alike."""
-        judged = self.judged.capitalize() if self.judged == "trained" else self.judged
+        judged = self.judged.capitalize() if self.judged in ("trained", "recommended") else self.judged
         columns: dict[str, dict[str, Any]] = {f"{judged} − this": self.trained_vs, "Wins / ties / losses": self.tallies}
         return policy_table(self.policies, {title: cells for title, cells in columns.items() if cells})
 
@@ -120,8 +210,8 @@ class Evaluation(BaseModel):
 
 
 def _compared(difference: Interval, rival: str) -> str:
-    if difference.low > 0 or difference.high < 0:
-        return f"{'better' if difference.low > 0 else 'worse'} than {rival} ({difference})"
+    if difference.direction:
+        return f"{'better' if difference.direction > 0 else 'worse'} than {rival} ({difference})"
     return f"not distinguishable from {rival} at this sample size ({difference})"
 
 

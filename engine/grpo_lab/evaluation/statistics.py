@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 
 TIE_DIGITS = 9
+NORMAL_95 = 1.959964
 
 
 class Interval(BaseModel):
@@ -16,6 +17,14 @@ class Interval(BaseModel):
 
     def __str__(self) -> str:
         return f"{self.mean:+z.3f} [{self.low:+z.3f}, {self.high:+z.3f}]"
+
+    def __neg__(self) -> "Interval":
+        return Interval(mean=-self.mean, low=-self.high, high=-self.low)
+
+    @property
+    def direction(self) -> int:
+        """1 if all of it is above zero, -1 if all is below, and otherwise 0."""
+        return int(self.low > 0) - int(self.high < 0)
 
 
 class Tally(BaseModel):
@@ -51,6 +60,20 @@ def unpaired_interval(first: Sequence[float], second: Sequence[float]) -> Interv
     spread = sum(part for part, _ in parts)
     freedom = spread**2 / sum(part**2 / count for part, count in parts) if spread**2 else 1
     return _student(float(np.mean(first) - np.mean(second)), spread, freedom)
+
+
+def mean_interval(values: Sequence[float]) -> Interval:
+    """Student's 95% interval on one policy's mean."""
+    return _student(float(np.mean(values)), float(np.var(values, ddof=1)) / len(values), len(values) - 1)
+
+
+def share_interval(values: Sequence[float]) -> Interval:
+    """Wilson's 95% interval on one policy's success rate. Unlike Student's, it is not empty at 0% and 100%."""
+    share, count = float(np.mean(values)), len(values)
+    spread = NORMAL_95**2 / count
+    centre = (share + spread / 2) / (1 + spread)
+    margin = math.sqrt(spread * (share * (1 - share) + spread / 4)) / (1 + spread)
+    return Interval(mean=share, low=max(0.0, centre - margin), high=min(1.0, centre + margin))
 
 
 def tally(first: Sequence[float], second: Sequence[float]) -> Tally:

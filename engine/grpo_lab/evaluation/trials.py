@@ -67,13 +67,17 @@ class Trial(BaseModel):
     def missing(self) -> dict[str, int]:
         return dict(Counter(name for samples in self.attempts for each in samples for name in each.stand_ins))
 
-    def pass_at(self, layer: str) -> dict[int, float]:
-        """For k of 1, 2, 4 and so on up to all samples, over the problems that the layer applies to."""
+    def successes(self, layer: str) -> list[int]:
+        """How many samples succeeded, on each problem that the layer applies to."""
         successes = []
         for attempts, mean in zip(self.attempts, self.layers[layer], strict=True):
             if mean is not None:
                 successes.append(sum((each.layers[layer] or 0) >= 1 for each in attempts))
-        samples = len(self.attempts[0])
+        return successes
+
+    def pass_at(self, layer: str) -> dict[int, float]:
+        """For k of 1, 2, 4 and so on up to all samples."""
+        successes, samples = self.successes(layer), len(self.attempts[0])
         ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
         return {k: fmean(pass_at(k, samples, count) for count in successes) for k in ks if successes}
 

@@ -100,10 +100,13 @@ def _evaluation(evaluation: Evaluation) -> str:
     # A constant reply is a cell of the person's data, or a model's reply to one.
     policies = {name: score.model_copy(update={"reply": None}) for name, score in evaluation.policies.items()}
     evaluation = evaluation.model_copy(update={"policies": policies})
-    header, *rows = ([as_text(cell) for cell in row] for row in evaluation.table())
-    table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-    credits = "\n".join(f"- {as_text(name)}: {gain}" for name, gain in evaluation.credits().items())
-    return f"{evaluation.verdict()}\n\n{table}\n\n{credits}\n\n{evaluation.method()}"
+    tables = [_table(evaluation.table()), _table(evaluation.credits_table())]
+    return "\n\n".join([evaluation.verdict(), *tables, evaluation.method()])
+
+
+def _table(cells: list[list[str]]) -> str:
+    header, *rows = ([as_text(cell) for cell in row] for row in cells)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
 def as_text(text: str) -> str:

@@ -50,9 +50,12 @@ def parser() -> argparse.ArgumentParser:
                 help="change a setting",
             )
         if "comparison" in takes:
-            policy = "base, start, trained, best, a step, RUN[:CHECKPOINT], adapter:ID or a scripted policy"
+            policy = (
+                "base, start, recommended, trained, best, a step, RUN[:CHECKPOINT], adapter:ID or a scripted policy"
+            )
             repeated = partial(command.add_argument, action="append", default=[])
-            command.add_argument("--judge", default="trained", metavar="POLICY", help=f"{policy}; default: trained")
+            evaluated = f"the policy to evaluate: {policy}; default: the run's own checkpoint"
+            command.add_argument("--policy", "--judge", dest="judge", default="", metavar="POLICY", help=evaluated)
             repeated("--against", metavar="POLICY", help="repeatable; the verdict is against the first")
             repeated("--also", metavar="TASK", help="a preset, TOML file or run to check for regressions on")
             repeated("--by", metavar="COLUMN", help="slice the result by this column")

@@ -12,11 +12,11 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 def print_evaluation(evaluation: Evaluation, *slices: list[list[str]]) -> None:
-    credits = [[name, str(gain)] for name, gain in evaluation.credits().items()]
-    for rows in filter(None, [evaluation.table(), evaluation.figures_table(), *slices, credits]):
+    print(evaluation.headline(), evaluation.intervals(), "", sep="\n")
+    for rows in filter(None, [evaluation.credits_table(), evaluation.table(), evaluation.figures_table(), *slices]):
         print_table(rows)
         print()
-    print(f"{evaluation.method()}\n{evaluation.verdict()}")
+    print(evaluation.method())
 
 
 def print_preflight(report: Preflight) -> None:

@@ -80,7 +80,7 @@ class Endpoints:
         return self.status(run)
 
     def evaluate(
-        self, run: str, judge: str = "trained", against: list[str] | None = None, overrides: list[str] | None = None
+        self, run: str, judge: str = "", against: list[str] | None = None, overrides: list[str] | None = None
     ) -> Json:
         """The paired evaluation, with its verdict. One already done with these settings is reused."""
         found = self._store.get(run)

@@ -27,13 +27,14 @@ SCRIPTS = (
 
 
 def summary_view(evaluation: Evaluation, *details: str) -> Html:
-    credits = [[tag("span", name, css="phrase"), str(gain)] for name, gain in evaluation.credits().items()]
-    otherwise = "bad" if evaluation.gain.high < 0 else "plain"
+    header, *lines = evaluation.credits_table()
+    credits = [[tag("span", name, css="phrase"), *gains] for name, *gains in lines]
+    otherwise = "bad" if evaluation.overall_gain.direction < 0 else "plain"
     return tag(
         "div",
         tag("h3", "Did it improve?"),
         note(evaluation.verdict(), "good" if evaluation.improved else otherwise),
-        table(["Where the difference came from", "Difference"], credits),
+        table(header, credits),
         *details,
         tag("p", evaluation.method(), " ", TERMS, css="muted"),
         css="card",

@@ -63,7 +63,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         if run.id != earlier:
             own = settings_of(run.config) | ({} if run.config.eval.episodes else {"eval.episodes": Eval().episodes})
             updates |= {field.component: own[field.key] for field in fields}
-            updates |= {judged: "trained", against: [], tasks: [], status: ""}
+            updates |= {judged: run.config.default_checkpoint, against: [], tasks: [], status: ""}
         return updates | results.of(run, last[1] if last and last[0] == run.id else None)
 
     def offer(run_id: str | None) -> Iterator[list[Any]]:
@@ -91,7 +91,7 @@ def build(context: Context, tab: gr.Tab) -> None:
             run = context.store.get(values[context.selected] or "")
             given = {field.key: values[field.component] for field in fields}
             config = with_changes(run, [f"{key}={'' if value is None else value}" for key, value in given.items()])
-            who = (values[judged] or "trained", tuple(values[against] or ()))
+            who = (values[judged] or "", tuple(values[against] or ()))
             comparison = Comparison(run, config, *who, tuple(values[tasks] or ()))
             if not reusable_evaluation(comparison):
                 for count, passes in context.inference.stream(EvaluateRequest(comparison)):

@@ -1,0 +1,42 @@
+"""The usual comparison judges the run's default checkpoint, and runs no weights twice."""
+
+import shutil
+
+import pytest
+
+from grpo_lab.core.files import append_record
+from grpo_lab.evaluation import evaluate
+from grpo_lab.evaluation.stored import stored_evaluation
+from tests.support.tiny import dataset_config, train_here, write_questions
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The label of each model that is asked for replies."""
+    asked, actor = [], evaluate._Evaluator._actor
+
+    def counting(self, task, model, greedy):
+        asked.append(model.choice.label.split(":")[0])
+        return actor(self, task, model, greedy)
+
+    monkeypatch.setattr(evaluate._Evaluator, "_actor", counting)
+    return asked
+
+
+def test_a_recommended_start_is_judged_in_two_passes_until_the_run_goes_on(model, store, tmp_path, passes):
+    settings = {"warm_start__steps": 2, "train__max_steps": 2, "train__eval_steps": 2, "train__beta": 0}
+    settings |= {"default_checkpoint": "recommended", "eval__greedy": True, "eval__episodes": 6}
+    settings |= {"env__demonstration_column": "answer"}
+    run = train_here(store, dataset_config(model, write_questions(tmp_path / "sums.csv", 100), **settings))
+    result = stored_evaluation(run)
+    assert (result.judged, result.reference, result.judged_step) == ("recommended", "base", 0)
+    assert "The recommended checkpoint is the one from before GRPO" in result.verdict()
+    assert passes == ["Base", "Start of GRPO"] and result.prompt_use  # no reward, so GRPO left the weights alone
+    assert stored_evaluation(run, "start") == result and stored_evaluation(run, "trained") is None
+
+    with run.editing_status() as status:
+        status.state = "queued"
+    append_record(run.metrics_log(), {"step": 3})
+    assert stored_evaluation(run) is None and stored_evaluation(run, "recommended") == result
+    shutil.copytree(run.weights_at(2), run.checkpoint_folder("grpo") / "3")
+    assert stored_evaluation(run, "recommended") is None
