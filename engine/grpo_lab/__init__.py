@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from grpo_lab.api import evaluate, load_config, open_run, train
+    from grpo_lab.api import evaluate, load_config, open_run, predict, train
     from grpo_lab.core.errors import LabError
     from grpo_lab.core.images import Image
     from grpo_lab.core.messages import Message, Prompt, Reply, Scores, ToolChat
@@ -31,6 +31,7 @@ __all__ = [
     "evaluate",
     "load_config",
     "open_run",
+    "predict",
     "train",
 ]
 _MODULES = ("core.errors", "core.images", "core.messages", "envs.contract", "envs.play", "api")  # the lightest first

@@ -19,6 +19,8 @@ from grpo_lab.core.importing import importing
 from grpo_lab.evaluation.comparison import Comparison, with_changes
 from grpo_lab.evaluation.result import Evaluation
 from grpo_lab.evaluation.stored import reusable_evaluation
+from grpo_lab.inference.prediction.job import Predictions
+from grpo_lab.inference.prediction.to_file import predict_to_file
 from grpo_lab.runs.engine_thread import EngineThread
 from grpo_lab.runs.provenance import check_unchanged
 from grpo_lab.runs.run import Run
@@ -98,6 +100,20 @@ def evaluate(
             bar.update(done - bar.n)
 
         return compare(comparison, lambda choice: policy_for(choice, training=False), show)
+
+
+def predict(
+    run: Run | str,
+    source: str | PathLike[str],
+    target: str | PathLike[str],
+    *,
+    checkpoint: str = "recommended",
+    sheet: str | None = None,
+    overwrite: bool = False,
+) -> Predictions:
+    """Write the table `source` to `target` with a completion for each row, as `grpo-lab predict` does."""
+    run = run if isinstance(run, Run) else open_run(run)
+    return predict_to_file(run, Path(source), Path(target), checkpoint, sheet, overwrite)
 
 
 def queue_again(run: Run) -> Run:

@@ -23,12 +23,14 @@ from grpo_lab.inference.messages import (
     EvaluateRequest,
     PlayersRequest,
     PlayRequest,
+    PredictRequest,
     PreviewRequest,
     Request,
     SamplePromptRequest,
     Scene,
     Scripted,
 )
+from grpo_lab.inference.prediction.prompts import prompt_reader
 from grpo_lab.rollouts.collector import Actor, Response, Turn, add_group_layers, collect, fixed_actor, scripted_actor
 from grpo_lab.rollouts.records import group_record
 from grpo_lab.rollouts.task import Span, Task
@@ -65,6 +67,13 @@ def handle(request: Request, training: bool, send: Send) -> None:
                 from grpo_lab.inference.resident import policy_for
 
             evaluate(comparison, lambda choice: policy_for(choice, training), lambda *progress: send(progress))
+        case PredictRequest(job):
+            read = prompt_reader(job.config, job.table)
+            with importing("torch"):
+                from grpo_lab.inference.prediction.answering import answer
+                from grpo_lab.inference.resident import policy_for
+
+            answer(job, read, policy_for(job.choice, training), send)
 
 
 @contextmanager

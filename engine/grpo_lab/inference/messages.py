@@ -9,6 +9,7 @@ from grpo_lab.core.messages import Prompt, Reply
 from grpo_lab.envs.contract import Outcome
 from grpo_lab.envs.play import Move
 from grpo_lab.evaluation.comparison import Comparison
+from grpo_lab.inference.prediction.job import Job
 from grpo_lab.runs.choices import ModelChoice
 
 
@@ -70,6 +71,12 @@ class EvaluateRequest(NamedTuple):
     comparison: Comparison
 
 
+class PredictRequest(NamedTuple):
+    """Streams the number of rows that are done. Their completions are then in the job's log."""
+
+    job: Job
+
+
 class Scene(NamedTuple):
     turn: tuple[Reply, Outcome] | None  # the one that led here
     prompt: str | None  # None once the episode is over
@@ -80,5 +87,12 @@ class Scene(NamedTuple):
 
 
 Request = (
-    ChatRequest | PlayRequest | SamplePromptRequest | PlayersRequest | PreviewRequest | BenchRequest | EvaluateRequest
+    ChatRequest
+    | PlayRequest
+    | SamplePromptRequest
+    | PlayersRequest
+    | PreviewRequest
+    | BenchRequest
+    | EvaluateRequest
+    | PredictRequest
 )

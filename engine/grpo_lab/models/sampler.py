@@ -29,6 +29,7 @@ from grpo_lab.models.policy import Policy
 MAX_ROWS = 256
 CPU_BATCH_TOKENS = 16_384
 GPU_BATCH_TOKENS = 65_536
+MAX_PADDING = 2  # times the budget
 MEMORY_SHARE = 0.2  # for a batch's keys and values
 Listener = Callable[[list[list[int]]], None]
 
@@ -95,14 +96,17 @@ def ends_at_stop_string(policy: Policy, ids: Sequence[int], decoding: Decoding) 
 def _batches(prompts: Sequence[Sequence[int]], prefix_length: int, new_tokens: int, budget: int) -> Iterator[list[int]]:
     """Row numbers, in batches of bounded memory that keep a prompt's rows together. The common prefix counts once."""
     batch: list[int] = []
-    tokens = prefix_length
+    tokens, lengths = prefix_length, list[int]()
     for prompt, numbered in groupby(enumerate(prompts), key=lambda pair: pair[1]):
         rows = [row for row, _ in numbered]
-        cost = len(prompt) - prefix_length + len(rows) * new_tokens
-        if batch and (tokens + cost > budget or len(batch) + len(rows) > MAX_ROWS):
+        length = len(prompt) - prefix_length
+        cost = length + len(rows) * new_tokens
+        padded = (len(lengths) + 1) * max([length, *lengths])  # each prompt takes the room of the longest
+        if batch and (tokens + cost > budget or padded > MAX_PADDING * budget or len(batch) + len(rows) > MAX_ROWS):
             yield batch
-            batch, tokens = [], prefix_length
+            batch, tokens, lengths = [], prefix_length, []
         batch += rows
+        lengths.append(length)
         tokens += cost
     yield batch
 

@@ -63,7 +63,8 @@ def parser() -> argparse.ArgumentParser:
             command.add_argument("--merged", action="store_true", help="a whole model; the default is the adapter")
         if "weights" in takes or "checkpoint" in takes:
             names = "recommended, trained (the last step), best, start or a step"
-            command.add_argument("--checkpoint", default="", help=f"{names}; default: the run's own")
+            default = "recommended" if name == "predict" else "the run's own"
+            command.add_argument("--checkpoint", default="", help=f"{names}; default: {default}")
         if "json" in takes:
             command.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
         return command
@@ -102,6 +103,8 @@ def parser() -> argparse.ArgumentParser:
     predict = add("predict", "predict", "Add the model's completion to each row of a table.", "run", "checkpoint")
     predict.add_argument("source", metavar="IN", help="a table with the columns that the run's prompts are made from")
     predict.add_argument("target", metavar="OUT", help="its suffix names the format")
+    predict.add_argument("--sheet", help="of an xlsx or JSON file that has several tables")
+    predict.add_argument("--overwrite", action="store_true", help="replace OUT, whatever it holds")
     export = add("export", "export", "Write a checked model, with its card, to a new folder.", "run", "weights", "json")
     export.add_argument("folder", metavar="DIR")
     push = add("push", "push", "Push a checked model, with its card, to the Hub.", "run", "weights")
