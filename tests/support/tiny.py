@@ -28,6 +28,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant\n{% endif %}"
 )
+TAKE_PARTS = ("idefics", "llava", "smolvlm")  # TRL's templates of vision models, whose content is a list of parts
 
 
 @cache

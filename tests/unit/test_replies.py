@@ -1,6 +1,7 @@
 """Replies in each model's own format, as its real chat template writes them."""
 
 import json
+import re
 from contextlib import closing
 from pathlib import Path
 
@@ -19,16 +20,16 @@ from grpo_lab.rewards.replies import parse_reply
 from grpo_lab.rewards.sample import Sample
 from grpo_lab.rollouts.task import Task
 from tests.support.layers import scores_for
-from tests.support.tiny import dataset_config, make_tokenizer, save_model, write_questions
+from tests.support.tiny import TAKE_PARTS, dataset_config, make_tokenizer, save_model, write_questions
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
-NEED_IMAGES = ("idefics3", "llava_next")
 TEMPLATES = {
     file.stem: file.read_text(encoding="utf-8")
     for file in sorted(FOLDER.glob("*.jinja"))
-    if "training" not in file.stem and file.stem not in NEED_IMAGES
+    if "training" not in file.stem
 }
-WITH_CALLS = [name for name, text in TEMPLATES.items() if "tool_calls" in text and name != "deepseek_r1_distill"]
+# The others have no way to write a call. mistral_v2 gathers a turn's `tool_calls`, and never writes them.
+WITH_CALLS = [name for name, text in TEMPLATES.items() if "tool_calls" in text and name != "mistral_v2"]
 ARGUMENTS = {"bed": "12", "note": "dry, (very)", "litres": 2.5, "warm": False, "days": [1, 2], "hose": {"size": 3}}
 TYPES = dict(zip(ARGUMENTS, ["string", "string", "number", "boolean", "array", "object"], strict=True))
 PROPERTIES = {name: {"type": kind, "description": name} for name, kind in TYPES.items()}
@@ -42,13 +43,27 @@ def written(name, **message):
     """What the model would write for this turn."""
     question = [{"role": "user", "content": "Go."}]
     turn = {"role": "assistant", "content": "", "reasoning_content": GUESS, "thinking": GUESS, **message}
+    if name.startswith(TAKE_PARTS):
+        for each in (*question, turn):
+            each["content"] = [{"type": "text", "text": each["content"]}]
     texts = []
     for messages in (question, [*question, turn]):
-        options = {"bos_token": "", "eos_token": "", "add_generation_prompt": len(messages) == 1}
+        options = {"bos_token": "", "eos_token": "</s>", "add_generation_prompt": len(messages) == 1}
         rendered, _ = render_jinja_template([messages], TOOLS, chat_template=TEMPLATES[name], **options)
         texts.append(rendered[0].rpartition("Go.")[2])
     prompt, whole = texts
-    return whole.removeprefix(prompt.partition("<think>")[0])
+    header = re.split(r"</?think>|<\|channel>thought", prompt)[0].rstrip()  # a prompt may open or close the thinking
+    assert whole.startswith(header)
+    reply = whole.removeprefix(header).removesuffix(prompt)  # one template always begins a further turn
+    return reply.partition("</s>")[0]  # where sampling stops
+
+
+def written_calls(name, *calls):
+    content = None if name.startswith(("deepseekv3_v3", "deepseek_r1")) else ""  # or these leave the calls out
+    if name.startswith(("deepseekv3", "deepseek_r1")):  # these take arguments as JSON text
+        calls = [call | {"arguments": json.dumps(call["arguments"])} for call in calls]
+    listed = [{"id": f"call0000{n}", "type": "function", "function": call} for n, call in enumerate(calls)]
+    return written(name, content=content, tool_calls=listed)
 
 
 def score(layer, text, answer=None):
@@ -70,11 +85,19 @@ def test_an_answer_is_read_back_and_a_guess_in_the_thinking_is_not_paid(name):
 
 @pytest.mark.parametrize("name", WITH_CALLS)
 def test_a_call_is_read_back_with_its_types_and_no_part_of_it_is_another_call(name):
-    function = CALL | {"arguments": json.dumps(ARGUMENTS)} if name == "deepseekv3" else CALL
-    reply = written(name, tool_calls=[{"type": "function", "function": function}])
-    assert parse_reply(reply, TOOLS).calls == [CALL]
+    reply = written_calls(name, CALL)
+    parsed = parse_reply(reply, TOOLS)
+    assert parsed.calls == [CALL] and GUESS not in parsed.text
     for end in range(len(reply)):
         assert list(parse_reply(reply[:end], TOOLS).calls) in ([], [CALL]), reply[:end]
+
+
+# The templates of gpt-oss and Llama 3 write one call a turn.
+@pytest.mark.parametrize("name", [name for name in WITH_CALLS if not name.startswith(("gptoss", "llama3"))])
+def test_parallel_calls_are_read_back_and_leave_no_markup(name):
+    calls = [{"name": "water", "arguments": arguments} for arguments in ({"note": "a < b & c"}, {})]
+    parsed = parse_reply(written_calls(name, *calls), TOOLS)
+    assert (parsed.calls, parsed.text) == (calls, "")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "gemma4", "lfm2_2_5"])
@@ -106,6 +129,7 @@ def test_formats_that_trl_has_no_template_for(reply):
 MARKS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=a>"),
     *("</parameter>", "<|tool_call>call:f", "<tool_call|>", "<|tool_call_start|>", "<|tool_call_end|>", "f(", "a="),
+    *("<function_calls>", '<function name="f">', '<param name="a">', "</param>", "<|content_text|>"),
     *("<|channel|>", "<|message|>", " to=f", "[TOOL_CALLS]", '{"name": "f"', "1e999", "[" * 500, "-" * 3000),
     *"{}[]()\"',1f\0\1\ud800",
 ]
@@ -115,6 +139,11 @@ MARKS = [
 @given(st.lists(st.sampled_from(MARKS), max_size=9).map("".join))
 def test_no_reply_raises(reply):
     json.dumps(parse_reply(reply, TOOLS).calls, allow_nan=False)
+
+
+def test_xml_that_is_no_call_stays_text():
+    reply = '<function name="area"><returns>float</returns></function>'
+    assert parse_reply(reply, TOOLS) == (reply, "", reply, [], False)
 
 
 def test_marks_inside_json_are_text():
@@ -129,7 +158,7 @@ def test_scoring_needs_no_tokenizer_and_functions_get_the_parsed_message(tmp_pat
         "    return [message['content'].startswith('<think>') and call['arguments']['litres']]"
     )
     overrides = ["model=no/such-model", "rewards.json_match=1", f"rewards.{tmp_path / 'mine.py'}:mine=1"]
-    reply = written("gptoss", tool_calls=[{"type": "function", "function": CALL}])
+    reply = written_calls("gptoss", CALL)
     row = {"prompt": "Go.", "tools": TOOLS, "answer": CALL, "completion": reply}
     (layers,) = scores_for(load_config("own-data", overrides), [row], tmp_path)
     assert (layers["json_match"], layers["mine"]) == (1, 2.5)

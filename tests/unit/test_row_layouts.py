@@ -1,6 +1,7 @@
 """Rows in the layouts that public datasets use: the model sees the whole question, and the answer means what it did."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,14 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_lab.core.errors import ConfigError, InputError
-from grpo_lab.core.messages import messages_of, prompt_text
+from grpo_lab.core.messages import ToolChat, Verbatim, messages_of, prompt_text
 from grpo_lab.envs.dataset.choices import LETTERS
 from grpo_lab.envs.dataset.columns import Columns
 from grpo_lab.envs.dataset.examples import ExampleReader, unnested
 from grpo_lab.envs.dataset.options import DatasetOptions
 from grpo_lab.envs.dataset.tables import Label
+from grpo_lab.models.chat_templates import ChatTemplate
 from grpo_lab.models.encoding import Encoder
-from tests.support.tiny import TEMPLATE, make_tokenizer
+from tests.support.tiny import TAKE_PARTS, TEMPLATE, make_tokenizer
 
 FRUIT = ["plum", "leek", "kale"]
 ASKED = "Which is a fruit?"
@@ -42,8 +44,11 @@ def turn(role, content, **others):
 
 
 def rendered(prompt, template):
+    takes_parts = template.startswith(TAKE_PARTS)
     if template != TEMPLATE and "{" not in template:
         template = (Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
+    if takes_parts:
+        return ChatTemplate(make_tokenizer(template), takes_parts).render(prompt, {"tools": prompt.tools})
     encoder = Encoder(make_tokenizer(template), frozenset())
     return encoder.decode_prompt(encoder.encode_prompt(prompt))
 
@@ -250,14 +255,57 @@ def test_every_layout_of_a_conversation_with_tools_reads_the_same(turns):
 
 
 TEMPLATES = sorted(file.stem for file in (Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))
-FOR_TEXT = [name for name in TEMPLATES if not name.endswith("_training") and not name.startswith(("idefics", "llava"))]
+PUBLISHED = [name for name in TEMPLATES if not name.endswith("_training")]  # the others are TRL's edits of these
 
 
-@pytest.mark.parametrize("template", FOR_TEXT)
+@pytest.mark.parametrize("template", PUBLISHED)
 def test_real_templates_get_every_turn_with_its_calls_and_results(template):
     text = rendered(read({"conversations": SHAREGPT, "tools": [WATER]}).prompt, template)
     assert all(part in text for part in ("Water the herbs.", "litres", "Soaked.", "Once more."))
     assert text.count("herbs") == 2 and text.count("water") >= 2
+
+
+def call_to(bed, **others):
+    return {"type": "function", "function": {"name": "water", "arguments": {"bed": bed}}, **others}
+
+
+PARALLEL = [
+    turn("system", "Spare the well."),
+    turn("user", "Do both."),
+    turn("assistant", "", tool_calls=[call_to("leeks", id="call_first_one"), call_to("kale", id="call_second_one")]),
+    turn("tool", "drenched", tool_call_id="call_second_one"),
+    turn("tool", "parched", tool_call_id="call_first_one"),
+]
+
+
+@pytest.mark.parametrize("template", PUBLISHED)
+def test_real_templates_get_a_system_turn_and_parallel_calls_that_end_in_their_results(template):
+    text = rendered(read({"messages": PARALLEL, "tools": [WATER]}).prompt, template)
+    for part in ("Spare the well.", "Do both.", "leeks", "kale", "drenched", "parched"):
+        assert part in text
+
+
+@pytest.mark.parametrize("template", ["gptoss", "llama3_1"])
+def test_a_template_with_one_call_a_turn_gets_each_call_with_its_result(template):
+    text = rendered(PARALLEL, template)
+    assert re.findall("leeks|kale|drenched|parched", text) == ["leeks", "parched", "kale", "drenched"]
+
+
+def test_ids_are_replaced_only_for_a_template_that_refuses_them_and_results_keep_their_calls():
+    shows_ids = (
+        "{% for m in messages %}{{ m.content }} {{ m.tool_call_id }}{% for call in m.tool_calls or [] %}"
+        "{% if call.id | length > LONGEST %}{{ raise_exception('too long') }}{% endif %}"
+        "{{ call.function }} {{ call.id }}{% endfor %}{% endfor %}"
+    )
+    assert "drenched call_second_one" in rendered(PARALLEL, shows_ids.replace("LONGEST", "99"))
+    text = rendered(PARALLEL, shows_ids.replace("LONGEST", "9"))
+    assert text.endswith("'kale'}} call00002drenched call00002parched call00001")
+
+
+def test_a_template_that_only_names_tools_has_them_listed_except_in_a_run_of_format_1():
+    template, asked = "{# tools #}" + TEMPLATE, [turn("user", "Go.")]
+    assert "water" in rendered(ToolChat(asked, [WATER]), template)
+    assert rendered(ToolChat(Verbatim(asked), [WATER]), template) == rendered(asked, template)
 
 
 @pytest.mark.parametrize("template", ["qwen3", "llama3_2", "qwen2_5"])

@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,6 +16,10 @@ from grpo_lab.core.messages import Message, Prompt, Verbatim, messages_of, promp
 TOOLS_INTRODUCTION = "You can call these tools. Reply with JSON that has a name and arguments."
 # What a template may take out of a message, or read as a switch.
 MARKUP = re.compile(r"<[^<>\s]+>|/(?:no_?)?think\b|/system_override")
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "a", "parameters": {"type": "object", "properties": {}}},
+}
 PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {"x": "probe-argument"}}}
 PROBE_TOOL_TURNS: list[Message] = [
     {"role": "user", "content": "a"},
@@ -32,16 +38,32 @@ class ChatTemplate:
         messages, prefill = split_prefill(prompt)
         template, arguments = self.tokenizer.chat_template, dict(arguments)
         is_verbatim = isinstance(messages_of(prompt), Verbatim)
-        if arguments.get("tools") and "tools" not in str(template):
+        if arguments.get("tools") and not self._takes_tools(is_verbatim):
             messages = _with_tools_listed(messages, arguments.pop("tools"))
         if not is_verbatim:
             messages = self._adapted(messages)
         if template is None:
             return f"{prompt_text(messages)}\n\n{prefill}"
-        text = self._apply(messages, arguments)
-        if not is_verbatim:
-            _check_nothing_is_lost(messages, text)
+        text = self._apply(messages, arguments) if is_verbatim else self._apply_without_loss(messages, arguments)
         return text + _without_repeated_tag(prefill, text)
+
+    def _apply_without_loss(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        errors = []
+        for form in self._forms(messages):
+            try:
+                text = self._apply(form, arguments)
+                _check_nothing_is_lost(form, text)
+                return text
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _forms(self, messages: list[Message]) -> Iterator[list[Message]]:
+        """The least changed comes first, so a prompt that a template takes as it is never changes."""
+        yield messages
+        messages = _with_call_ids(messages)
+        yield messages
+        yield self._with_system_in_first_turn(messages)  # Mistral's drop it unless the user speaks last
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
         """With what the template has no place for written into the turns that it has."""
@@ -49,23 +71,46 @@ class ChatTemplate:
             messages = [each | {"content": _as_text(each["content"])} for each in messages]
         if any(each["role"] == "tool" or each.get("tool_calls") for each in messages) and not self._shows_tool_turns:
             messages = _with_tool_turns_as_text(messages)
-        if len(messages) > 1 and messages[0]["role"] == "system" and not self._shows_system_turn:
-            system, first, *rest = messages
-            content = [{"type": "text", "text": f"{prompt_text([system])}\n\n"}, *_as_parts(first["content"])]
-            messages = [first | {"content": content if self.takes_parts else _as_text(content)}, *rest]
+        if any(len(each.get("tool_calls") or ()) > 1 for each in messages) and not self._shows_parallel_calls:
+            messages = _with_one_call_a_turn(_with_call_ids(messages))
+        if messages[0]["role"] == "system" and not self._shows_system_turn:
+            messages = self._with_system_in_first_turn(messages)
         return messages
+
+    def _with_system_in_first_turn(self, messages: list[Message]) -> list[Message]:
+        if len(messages) < 2 or messages[0]["role"] != "system":
+            return messages
+        system, first, *rest = messages
+        content = [{"type": "text", "text": f"{prompt_text([system])}\n\n"}, *_as_parts(first["content"])]
+        return [first | {"content": content if self.takes_parts else _as_text(content)}, *rest]
+
+    def _takes_tools(self, is_verbatim: bool) -> bool:
+        """Phi-4-mini's template has the word and ignores the argument. Runs of format 1 went by the word alone."""
+        return "tools" in str(self.tokenizer.chat_template) and (is_verbatim or self._shows_tools)
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return self._shows([{"role": "user", "content": "a"}], ["probe_tool"], tools=[PROBE_TOOL])
 
     @cached_property
     def _shows_tool_turns(self) -> bool:
         return self._shows(PROBE_TOOL_TURNS, ["probe-argument", "probe-result"])
 
     @cached_property
+    def _shows_parallel_calls(self) -> bool:
+        """Llama 3's template refuses a turn's second call, and gpt-oss's drops it."""
+        question, turn, result = PROBE_TOOL_TURNS
+        second = PROBE_CALL | {"function": {"name": "f", "arguments": {"x": "probe-second"}}}
+        messages = [question, turn | {"tool_calls": [PROBE_CALL, second]}, result, result]
+        return self._shows(_with_call_ids(messages), ["probe-argument", "probe-second"])
+
+    @cached_property
     def _shows_system_turn(self) -> bool:
         return self._shows([{"role": "system", "content": "probe"}, {"role": "user", "content": "a"}], ["probe"])
 
-    def _shows(self, messages: list[Message], texts: list[str]) -> bool:
+    def _shows(self, messages: list[Message], texts: list[str], **arguments: Any) -> bool:
         try:
-            rendered = self._apply(messages, {}) if self.tokenizer.chat_template else prompt_text(messages)
+            rendered = self._apply(messages, arguments) if self.tokenizer.chat_template else prompt_text(messages)
         except InputError:
             return False
         return all(text in rendered for text in texts)
@@ -85,6 +130,43 @@ def _with_tools_listed(messages: list[Message], tools: list[Any]) -> list[Messag
     listing = "\n".join([TOOLS_INTRODUCTION, *map(json.dumps, tools)])
     content = f"{prompt_text(system)}\n\n{listing}".strip()
     return [{"role": "system", "content": content}, *messages[len(system) :]]
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Each call and its result share a new id, of the nine letters and digits that Mistral's templates demand."""
+    new_ids = (f"call{number:05}" for number in count(1))
+    unanswered: dict[Any, str] = {}  # the last turn's new ids, by the ids that its calls came with
+    numbered = []
+    for message in messages:
+        if message.get("tool_calls"):
+            calls, unanswered = [], {}
+            for call in message["tool_calls"]:
+                new_id = next(new_ids)
+                unanswered[call.get("id") or new_id] = new_id
+                calls.append(call | {"id": new_id})
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool":
+            answered = message.get("tool_call_id")
+            if answered not in unanswered:  # then results come in the order of their calls
+                answered = next(iter(unanswered), None)
+            message = message | {"tool_call_id": unanswered.pop(answered, None) or next(new_ids)}
+        numbered.append(message)
+    return numbered
+
+
+def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each is followed by its own result. Calls and results must have ids."""
+    results = {each["tool_call_id"]: each for each in messages if each["role"] == "tool"}
+    single = []
+    for message in messages:
+        if message.get("tool_calls"):
+            for place, call in enumerate(message["tool_calls"]):
+                single.append(message | {"content": "" if place else message["content"], "tool_calls": [call]})
+                if call["id"] in results:
+                    single.append(results.pop(call["id"]))
+        elif message["role"] != "tool" or message["tool_call_id"] in results:
+            single.append(message)
+    return single
 
 
 def _with_tool_turns_as_text(messages: list[Message]) -> list[Message]:

@@ -26,9 +26,10 @@ MARKS = [
 FRAMES = re.compile(r"<\|(?:START|END)_RESPONSE\|>|<\|(?:begin|end)_of_box\|>|<\|python_tag\|>")
 END_OF_TURN = re.compile(
     r"(?:<\|(?:im_end|eot_id|eom_id|eot|end|endoftext|observation|END_OF_TURN_TOKEN)\|>"
-    r"|<turn\|>|<\|tool_response>|<end_of_turn>|<\uff5cend▁of▁sentence\uff5c>)\s*\Z"
+    r"|<turn\|>|<\|tool_response>|<end_of_(?:turn|utterance)>|</assistant>|<\uff5cend▁of▁sentence\uff5c>)\s*\Z"
 )
 END_OF_MESSAGE = re.compile(r"<\|(?:end|eom|eot|call|return|start)\|>")
+CONTENT_KIND = re.compile(r"<\|content_(thinking|text|invoke_tool_json)\|>")
 
 
 class ParsedReply(NamedTuple):
@@ -94,6 +95,8 @@ def with_think_tags(text: str) -> str:
     """With each model family's own thinking marks rewritten as <think> tags."""
     if "<|message|>" in text or "<|channel|>" in text:
         return "".join(map(_channel_message, END_OF_MESSAGE.split(text)))
+    if CONTENT_KIND.search(text):
+        return "".join(map(_inkling_message, text.split("<|end_message|>")))
     for opening, closing in MARKS:
         text = text.replace(opening, "<think>").replace(closing, "</think>")
     return FRAMES.sub("", END_OF_TURN.sub("", text))
@@ -113,6 +116,17 @@ def opened_thinking(prompt: str) -> str:
         if prompt.rstrip().endswith(opening):
             return prompt[prompt.rindex(opening) :]
     return ""
+
+
+def _inkling_message(message: str) -> str:
+    """Inkling replies in several messages, each with a mark that says what it holds."""
+    kind = CONTENT_KIND.search(message)
+    if not kind:
+        return ""
+    body = message[kind.end() :]
+    if kind[1] == "thinking":
+        return f"<think>{body}</think>"
+    return body if kind[1] == "text" else f"<tool_call>{body}</tool_call>"
 
 
 def _channel_message(message: str) -> str:

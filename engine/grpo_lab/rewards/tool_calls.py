@@ -20,10 +20,13 @@ Tools = Sequence[dict[str, Any]]
 MAX_CALLS = 256
 CALL_MARK = re.compile(
     r"<\|?tool_call>|<function=|<\|tool_call_start\|>|\[TOOL_CALLS\]|<atem:invoke|<\|START_ACTION\|>"
-    r"|<\|tool_call\|>|<functioncall>|<\uff5ctool▁call▁begin"
+    r"|<\|tool_call\|>|<functioncall>|<\uff5ctool▁call▁begin|<\uff5cDSML\uff5c ?invoke|<function_calls>"
+    r'|<function name="[^"<]+">(?=\s*(?:<param |</function>))'
 )
 # What stands around the calls, and is no part of the reply's text.
-WRAPPERS = re.compile(r"</tool_call>|</?atem:function_calls>|<\uff5ctool▁calls▁(?:begin|end)\uff5c>")
+WRAPPERS = re.compile(
+    r"</tool_call>|</?atem:function_calls>|<\uff5ctool▁calls▁(?:begin|end)\uff5c>|</?\uff5cDSML\uff5c ?\w*calls>"
+)
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 TEXT_TYPES = ("string", "str")
 
@@ -164,6 +167,13 @@ def _read_json(body: str, tools: Tools) -> list[Call]:
     return calls
 
 
+def _read_python_lines(body: str, tools: Tools) -> list[Call]:
+    calls = []
+    for line in re.split(r"(?<=\))\s*\n\s*(?=\w)", body):
+        calls += python_calls(line, tools)
+    return calls
+
+
 def _read_named_json(found: dict[str, Any], tools: Tools) -> list[Call]:
     body = found["body"] if isinstance(found["body"], str) else json.dumps(found["body"])
     arguments = load_json(body)
@@ -178,6 +188,15 @@ def _read_xml(found: dict[str, Any], tools: Tools) -> list[Call]:
     return [{"name": found["name"], "arguments": arguments}]
 
 
+def _read_dsml(found: dict[str, Any], tools: Tools) -> list[Call]:
+    """Each value begins with the end of its tag, which says whether it is a string or JSON."""
+    arguments = {}
+    for key, marked in found["body"].items():
+        is_string, _, text = marked.partition('">')
+        arguments[key] = text if is_string == "true" else load_json(text)
+    return [{"name": found["name"], "arguments": arguments}]
+
+
 class Format(NamedTuple):
     opening: str
     closing: str
@@ -186,13 +205,14 @@ class Format(NamedTuple):
     content_args: dict[str, Any] | None = None
 
 
-def _xml(opening: str, closing: str, argument: str) -> Format:
+def _xml(opening: str, closing: str, argument: str, read: Callable[[Any, Tools], list[Call]] = _read_xml) -> Format:
     # Looking ahead for the closing tag keeps a call that was cut off from passing for one with fewer arguments.
-    return Format(f"{opening}(?=.*?{closing})", closing, _read_xml, "xml-inline", {"tag_pattern": argument})
+    return Format(f"{opening}(?=.*?{closing})", closing, read, "xml-inline", {"tag_pattern": argument})
 
 
 NAME = r"(?P<name>[\w.\-]+)"
 BAR = "\uff5c"  # DeepSeek's tokens have the full-width one
+DSML = f"{BAR}DSML{BAR} ?"
 FORMATS = {
     "hermes": Format(r"<tool_call>(?=\s*[{\[])", r"</tool_call>", _read_json),  # Qwen2.5, Qwen3 and SmolLM3 too
     "qwen3_5": _xml(
@@ -210,6 +230,17 @@ FORMATS = {
         "</atem:invoke>",
         r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>',
     ),
+    "minicpm5": _xml(
+        rf'<function name="{NAME}">(?=\s*(?:<param |</function>))',
+        r"</function>(?!(?:(?!<!\[CDATA\[).)*\]\]>)",  # inside CDATA it is text
+        r'<param name="(?P<key>[^"]+)">(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>',
+    ),
+    "deepseek_v4": _xml(
+        rf'<{DSML}invoke name="{NAME}">',
+        f"</{DSML}invoke>",
+        rf'<{DSML}parameter name="(?P<key>[^"]+)" string="(?P<value>.*?)</{DSML}parameter>',
+        _read_dsml,
+    ),
     "gemma4": Format(
         rf"<\|tool_call>call:{NAME}",
         r"<tool_call\|>",
@@ -218,6 +249,7 @@ FORMATS = {
         {"string_delims": [['<|"|>', '<|"|>']], "unquoted_keys": True},
     ),
     "lfm2": Format(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", python_calls),
+    "olmo3": Format("<function_calls>", "</function_calls>", _read_python_lines),
     "llama3": Format(rf"<function={NAME}>(?=\s*\{{)", "</function>", _read_named_json),
     "mistral_list": Format(r"\[TOOL_CALLS\](?=\s*\[)", r"</s>", _read_json),
     "mistral": Format(
