@@ -291,6 +291,12 @@ def test_a_template_with_one_call_a_turn_gets_each_call_with_its_result(template
     assert re.findall("leeks|kale|drenched|parched", text) == ["leeks", "parched", "kale", "drenched"]
 
 
+@pytest.mark.parametrize("template", ["gemma4", "qwen3", "mistral_nemo"])
+def test_parallel_calls_stay_in_one_turn_where_the_template_takes_them(template):
+    text = rendered(PARALLEL, template)
+    assert re.findall("leeks|kale|drenched|parched", text) == ["leeks", "kale", "drenched", "parched"]
+
+
 def test_ids_are_replaced_only_for_a_template_that_refuses_them_and_results_keep_their_calls():
     shows_ids = (
         "{% for m in messages %}{{ m.content }} {{ m.tool_call_id }}{% for call in m.tool_calls or [] %}"

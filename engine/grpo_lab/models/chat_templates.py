@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from jinja2 import TemplateError
@@ -135,21 +135,21 @@ def _with_tools_listed(messages: list[Message], tools: list[Any]) -> list[Messag
 def _with_call_ids(messages: list[Message]) -> list[Message]:
     """Each call and its result share a new id, of the nine letters and digits that Mistral's templates demand."""
     new_ids = (f"call{number:05}" for number in count(1))
-    unanswered: dict[Any, str] = {}  # the last turn's new ids, by the ids that its calls came with
+    unanswered: dict[str, Any] = {}  # by new id, the id that each of the last turn's calls came with
     numbered = []
     for message in messages:
         if message.get("tool_calls"):
             calls, unanswered = [], {}
             for call in message["tool_calls"]:
                 new_id = next(new_ids)
-                unanswered[call.get("id") or new_id] = new_id
+                unanswered[new_id] = call.get("id")
                 calls.append(call | {"id": new_id})
             message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
-            answered = message.get("tool_call_id")
-            if answered not in unanswered:  # then results come in the order of their calls
-                answered = next(iter(unanswered), None)
-            message = message | {"tool_call_id": unanswered.pop(answered, None) or next(new_ids)}
+            matching = [new for new, old in unanswered.items() if old == message.get("tool_call_id")]
+            new_id = next(chain(matching, unanswered, new_ids))  # where ids do not tell, the order does
+            unanswered.pop(new_id, None)
+            message = message | {"tool_call_id": new_id}
         numbered.append(message)
     return numbered
 
