@@ -2,12 +2,14 @@
 
 import re
 import zipfile
+from pathlib import Path
 
 import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError, AuthenticationError
 
 from grpo_lab.config.loading import to_toml
+from grpo_lab.envs.dataset.tables import read_file
 from tests.support.browser import serving
 from tests.support.paths import ROOT
 from tests.support.runs import wait_until
@@ -61,6 +63,10 @@ def test_a_program_does_everything_from_the_check_to_the_push(rhythm_model, stor
         reply = call("chat", run, "Hi", checkpoint="base", seed=1)
         assert "no adapter" in reply["model"]
         assert reply == call("chat", run, [{"role": "user", "content": "Hi"}], checkpoint="base", seed=1)
+        (tmp_path / "asked.csv").write_text("prompt,id\nHi,007\n,008\n")
+        predicted = call("predict", run, handle_file(tmp_path / "asked.csv"), suffix="jsonl")
+        assert predicted["answered"] == 1 and any("Row 2: no completion" in each for each in predicted["remarks"])
+        assert [row["id"] for row in read_file(Path(predicted["file"]), ())] == ["007", "008"]
         with zipfile.ZipFile(call("export", run)) as archive:
             assert f"grpo-{run}/adapter_model.safetensors" in archive.namelist()
         assert call("push", run, "by-api") == f"{hub.url}/tester/by-api" and hub.repos["tester/by-api"].private

@@ -1,6 +1,5 @@
 """The main actions as named endpoints, for `gradio_client`. They are part of the owners' page, behind its guard."""
 
-import secrets
 from collections.abc import Callable
 from functools import wraps
 from inspect import getdoc, getmembers, ismethod, signature
@@ -9,7 +8,6 @@ from typing import Any
 
 import gradio as gr
 from gradio.data_classes import FileData
-from gradio.utils import get_upload_folder
 from pydantic import ValidationError, validate_call
 
 from grpo_lab.config.loading import load_config, preset_description, preset_names
@@ -23,9 +21,12 @@ from grpo_lab.evaluation.stored import read_evaluation, reusable_evaluation
 from grpo_lab.hub.export import export_to_zip
 from grpo_lab.hub.push import push_run
 from grpo_lab.inference.client import Inference
-from grpo_lab.inference.messages import ChatRequest, EvaluateRequest
+from grpo_lab.inference.messages import ChatRequest, EvaluateRequest, PredictRequest
+from grpo_lab.inference.prediction.job import Job
+from grpo_lab.inference.prediction.writers import check_fits
 from grpo_lab.runs.choices import checkpoint_names, choose
 from grpo_lab.runs.store import RunStore
+from grpo_lab_ui.web.served_files import predictions_file, served_folder
 
 Json = dict[str, Any]
 
@@ -111,11 +112,26 @@ class Endpoints:
         *_, reply = self._inference.stream(ChatRequest(choice, messages, decoding, derive_seed(seed)))
         return {"text": reply.text, "finished": reply.finished, "model": choice.label}
 
+    def predict(
+        self, run: str, file: FileData, suffix: str = "", checkpoint: str = "recommended", sheet: str = ""
+    ) -> Json:
+        """A table's rows, each with the model's completion, in the format of a suffix like .xlsx."""
+        job = Job(self._store.get(run), Path(file.path), checkpoint, sheet or None)
+        target = predictions_file(job.table.path, suffix)
+        check_fits(target, job.table)
+        list(self._inference.stream(PredictRequest(job)))
+        result = job.finish(target)
+        return {
+            "file": FileData(path=str(target), orig_name=target.name).model_dump(),
+            "model": result.model,
+            "rows": result.rows,
+            "answered": result.answered,
+            "remarks": result.remarks(),
+        }
+
     def export(self, run: str, checkpoint: str = "", merged: bool = False) -> FileData:
         """A checked export of the adapter or the merged model, as a zip file."""
-        folder = Path(get_upload_folder()) / secrets.token_hex(16)  # Gradio serves what is in its own folder
-        folder.mkdir(parents=True)
-        file, _ = export_to_zip(self._store.get(run), folder, checkpoint, merged)
+        file, _ = export_to_zip(self._store.get(run), served_folder(), checkpoint, merged)
         return FileData(path=str(file), orig_name=file.name)
 
     def push(

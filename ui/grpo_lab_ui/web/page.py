@@ -8,7 +8,7 @@ from grpo_lab.inference.client import Inference
 from grpo_lab.runs.store import RunStore
 from grpo_lab_ui.web.api import add_endpoints
 from grpo_lab_ui.web.context import Page, lay_out, run_choices
-from grpo_lab_ui.web.tabs import chat, evaluate, monitor, play, publish, runs, train
+from grpo_lab_ui.web.tabs import chat, evaluate, monitor, play, predict, publish, runs, train
 from grpo_lab_ui.web.visitors.identity import has_sign_in
 
 TABS = {
@@ -17,6 +17,7 @@ TABS = {
     "Evaluate": evaluate.build,
     "Chat": chat.build,
     "Play": play.build,
+    "Predict": predict.build,
     "Publish": publish.build,
     "Runs": runs.build,
 }

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
 from grpo_lab.config.sections import Decoding
+from grpo_lab.core.errors import WorkError
 from grpo_lab.core.fingerprints import model_files, stamp
 from grpo_lab.envs.dataset.tables import Row
 from grpo_lab.evaluation.comparison import digest
@@ -79,26 +81,36 @@ class Job:
         self.folder = run.folder.parents[1] / "predictions"
         self.log = ProgressLog(self.folder / f"{run.id}-{self._key()}.jsonl")
 
-    def write(self, target: Path) -> Predictions:
-        """Every row, with the completions that there are."""
-        result = Predictions(target, self.choice.label, self.table.size)
-        renamed = self._renamed_columns()
-        for old, new in renamed.items():
-            result.notes.append(f"The table's own column {old} is kept as {new}.")
-        result.notes += write_table(target, self.table, renamed, self._answered_rows(renamed, result))
+    def finish(self, target: Path) -> Predictions:
+        """Once every row has been answered."""
+        result = self.write(target, may_wait=False)
+        self.log.delete()
         return result
 
-    def _answered_rows(self, renamed: dict[str, str], result: Predictions) -> Iterator[Row]:
+    def write(self, target: Path, may_wait: bool = True) -> Predictions:
+        """Every row, with the completions that there are."""
         self.table.check_unchanged()
-        for number, row, completion in zip(count(1), self.table.rows(), self.log.in_order(self.table.size)):
-            result.add(number, completion)
-            cells = {renamed.get(name, name): cell for name, cell in row.items()}
-            yield cells | {COMPLETION: completion.text if completion else None}
+        result = Predictions(target, self.choice.label, self.table.size)
+        renamed = self.renamed_columns
+        for old, new in renamed.items():
+            result.notes.append(f"The table's own column {old} is kept as {new}.")
+        result.notes += write_table(target, self.table, renamed, self._answered_rows(result, may_wait))
+        return result
 
-    def _renamed_columns(self) -> dict[str, str]:
+    @cached_property
+    def renamed_columns(self) -> dict[str, str]:
+        """Those whose name the completions take."""
         taken = {name.casefold() for name in self.table.columns}
         free_names = (f"{COMPLETION}_{number}" for number in count(1) if f"{COMPLETION}_{number}" not in taken)
         return {name: next(free_names) for name in self.table.columns if name.casefold() == COMPLETION}
+
+    def _answered_rows(self, result: Predictions, may_wait: bool) -> Iterator[Row]:
+        for number, row, completion in zip(count(1), self.table.rows(), self.log.in_order(self.table.size)):
+            if completion is None and not may_wait:
+                raise WorkError("The same job finished elsewhere just now, and cleared the completions. Start again.")
+            result.add(number, completion)
+            cells = {self.renamed_columns.get(name, name): cell for name, cell in row.items()}
+            yield cells | {COMPLETION: completion.text if completion else None}
 
     def _key(self) -> str:
         """Completions are reused only for the same rows from the same weights."""

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -31,12 +32,10 @@ def predict_to_file(
             _answer_with_a_bar(job)
         except KeyboardInterrupt:
             if any(job.log.windows()) and output.holds_nothing_finished():
-                print(output.write(), file=sys.stderr)
+                print(output.write(job.write), file=sys.stderr)
             print("Stopped. The same command goes on from here.", file=sys.stderr)
             raise
-        result = output.write()
-    job.log.delete()
-    return result
+        return output.write(job.finish)
 
 
 def _answer_with_a_bar(job: Job) -> None:
@@ -84,9 +83,9 @@ class _Output:
     def holds_nothing_finished(self) -> bool:
         return self._contents() in ("nothing", "partial")
 
-    def write(self) -> Predictions:
+    def write(self, writer: Callable[[Path], Predictions]) -> Predictions:
         self.check()  # again, as hours may have passed
-        result = self.job.write(self.target)
+        result = writer(self.target)
         state = "partial" if result.waiting else "finished"
         self.receipt.write_text(f"{state} {file_digest(self.target)}", encoding="utf-8")
         return result
