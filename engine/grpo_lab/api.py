@@ -22,6 +22,7 @@ from grpo_lab.evaluation.stored import reusable_evaluation
 from grpo_lab.inference.prediction.job import Predictions
 from grpo_lab.inference.prediction.to_file import predict_to_file
 from grpo_lab.runs.engine_thread import EngineThread
+from grpo_lab.runs.extending import extend_run
 from grpo_lab.runs.provenance import check_unchanged
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.status import ACTIVE, Status, pace, phase_and_count
@@ -67,6 +68,15 @@ def train(source: ConfigSource | Run, overrides: loading.Overrides = (), *, name
         run = RunStore().create(load_config(source, overrides))
     if name:
         run.rename(name)
+    return _train_to_end(run)
+
+
+def extend(run: Run | str, *, steps: int | None = None, minutes: float | None = None) -> Run:
+    """Give a finished run more GRPO steps or minutes, and train to the new end as `train` does."""
+    return _train_to_end(extend_run(run if isinstance(run, Run) else open_run(run), steps, minutes))
+
+
+def _train_to_end(run: Run) -> Run:
     for _, status, _ in run_to_end([run]):
         failure = status.failure
     if failure:

@@ -60,9 +60,10 @@ def stored_config(file: Path) -> RunConfig:
     return parse_config(_nest(_with_absolute_folders(values, file.parent, INPUT_KEYS)))
 
 
-def store_setting(file: Path, key: str, value: str) -> None:
-    """Write what auto chose into a run's own config, where it holds for the run's life."""
-    write_text(file, tomli_w.dumps(tomllib.loads(file.read_text(encoding="utf-8")) | {key: value}))
+def store_settings(file: Path, changes: Mapping[str, Any]) -> None:
+    """Change a run's own config, by dotted key. None takes a setting out."""
+    values = flatten(tomllib.loads(file.read_text(encoding="utf-8"))) | dict(changes)
+    write_text(file, tomli_w.dumps(_nest({key: value for key, value in values.items() if value is not None})))
 
 
 def with_paths(config: RunConfig, change: Callable[[str], str], keys: Sequence[str] = PATH_KEYS) -> RunConfig:

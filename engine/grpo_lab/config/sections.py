@@ -71,18 +71,40 @@ class Sampling(Settings):
         )
 
 
+def _needing_checks(patience: int, info: ValidationInfo) -> int:
+    if patience and info.data.get("eval_steps") == 0:
+        raise ValueError("counts checks on validation, and there are none while eval_steps is 0")
+    return patience
+
+
 class WarmStart(Settings):
     steps: int = setting(
         0, "Warm-start steps", "Supervised steps on demonstrations before GRPO; 0 skips them.", ge=0, le=MAX_STEPS
     )
     batch_size: int = setting(8, "Demonstrations a step", "Examples in each supervised step.", ge=1, le=4096)
-    learning_rate: float = setting(1e-3, "Warm-start rate", "The peak rate; it decays linearly.", gt=0, le=1)
+    learning_rate: float = setting(1e-3, "Warm-start rate", "The peak rate, which falls to 0.", gt=0, le=1)
     optim: Optimiser = setting("adamw_torch_fused", "Warm-start optimiser", "Muon often needs fewer steps than AdamW.")
+    eval_steps: int = setting(
+        0, "Validate the warm start every", "Steps between checks of its loss on validation problems; 0 is off.", ge=0
+    )
+    patience: int = setting(
+        0, "Warm-start patience", "It winds down after this many checks without a new best; 0 is off.", ge=0
+    )
+    time_share: float = setting(0.4, "Warm-start time share", "The most that it takes of a time budget.", gt=0, le=1)
+    source: Literal["demonstrations", "best_samples"] = setting(
+        "demonstrations", "Warm-start source", "The task’s demonstrations or answers, or the model’s own best samples."
+    )
+    tries: int = setting(256, "Problems to sample", "For best_samples: each gets a group of samples.", ge=1, le=10**6)
+
+    @field_validator("patience")
+    @classmethod
+    def _has_checks(cls, patience: int, info: ValidationInfo) -> int:
+        return _needing_checks(patience, info)
 
 
 class Train(Settings):
     max_steps: int | None = setting(
-        None, "GRPO steps", "A step samples a batch and trains on it. Give this or epochs.", ge=1, le=MAX_STEPS
+        None, "GRPO steps", "Give this or epochs. At 0 the run is its warm start alone.", ge=0, le=MAX_STEPS
     )
     epochs: float | None = setting(None, "Epochs", "Passes over the training problems.", gt=0, le=10**4)
     max_minutes: float | None = setting(
@@ -100,6 +122,9 @@ class Train(Settings):
     discount: float = setting(1.0, "Discount", "Each later turn’s reward counts this much less.", gt=0, le=1)
     max_resamples: int = setting(
         0, "Replacement prompts", "Fresh prompts that a step may try in place of groups with no signal.", ge=0, le=4096
+    )
+    prompt_selection: Literal["uniform", "learnable"] = setting(
+        "uniform", "Prompt choice", "learnable asks again what gave signal, and seldom what did not."
     )
     learning_rate: float = setting(5e-5, "Learning rate", "The optimiser's peak rate.", gt=0, le=1)
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = setting(
@@ -146,6 +171,10 @@ class Train(Settings):
     eval_steps: int = setting(
         50, "Validate every", "Steps between held-out checks, which find the best; 0 is off.", ge=0
     )
+    patience: int = setting(0, "Patience", "GRPO ends after this many checks without a new best; 0 is off.", ge=0)
+    max_idle_steps: int = setting(
+        40, "Steps without a gradient", "GRPO ends after this many in a row with no signal; 0 is off.", ge=0
+    )
     report_to: Names = setting([], "Also report to", f"Any of {', '.join(TRACKERS)}, with commas between.")
 
     @field_validator("prompts_per_update")
@@ -154,6 +183,11 @@ class Train(Settings):
         if prompts and info.data.get("prompts_per_step", prompts) % prompts:
             raise ValueError(f"must divide prompts_per_step, which is {info.data['prompts_per_step']}")
         return prompts
+
+    @field_validator("patience")
+    @classmethod
+    def _has_checks(cls, patience: int, info: ValidationInfo) -> int:
+        return _needing_checks(patience, info)
 
     @field_validator("reward_schedules")
     @classmethod
@@ -213,7 +247,9 @@ class Train(Settings):
 
     def steps(self, train_size: int) -> int:
         """At most: a time budget may end the run sooner."""
-        return self.max_steps or math.ceil((self.epochs or 0) * train_size / self.prompts_per_step) or MAX_STEPS
+        if self.max_steps is not None:
+            return self.max_steps
+        return math.ceil((self.epochs or 0) * train_size / self.prompts_per_step) or MAX_STEPS
 
 
 class Lora(Settings):
@@ -265,6 +301,9 @@ class Eval(Settings):
     )
     validation_episodes: int = setting(
         100, "Validation problems", "For the checks during training; never test problems.", ge=2, le=100_000
+    )
+    greedy_validation: bool = setting(
+        False, "Greedy validation", "Choose the best checkpoint by greedy replies. Off samples as in training."
     )
 
     @field_validator("episodes")

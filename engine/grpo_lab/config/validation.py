@@ -26,6 +26,8 @@ def validate_config(config: RunConfig) -> RunConfig:
         config = config.model_copy(update={"env": config.env.model_copy(update={"run_format": None})})
     check_sources(config)
     check_backends(config)
+    if config.train.max_steps == 0 and not config.warm_start.steps:
+        raise ConfigError({"train.max_steps": "is 0, and there is no warm start, so nothing would be trained"})
     reason = config.train.why_clip_is_wrong()
     if reason:
         raise ConfigError({"train.epsilon_high": reason})
@@ -51,7 +53,7 @@ def check_environment(config: RunConfig, env: RegisteredEnvironment) -> None:
         if tasks is not None and name not in tasks:
             hint = suggest(name, tasks) if tasks else "It is not a mix of tasks."
             raise ConfigError({"sampling.by_task": f"the environment has no task {name!r}. {hint}"})
-    if config.warm_start.steps:
+    if config.warm_start.steps and config.warm_start.source == "demonstrations":
         reason = env.why_no_demonstrations()
         if reason:
             raise ConfigError({"warm_start.steps": f"needs demonstrations. {reason}, or set this to 0."})

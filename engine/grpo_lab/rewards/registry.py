@@ -10,6 +10,7 @@ from grpo_lab.rewards.form import JsonSchema, Length, Regex, Repetition, TagForm
 from grpo_lab.rewards.json_match import JsonMatch
 from grpo_lab.rewards.maths import MathAnswer
 from grpo_lab.rewards.multiple_choice import MultipleChoice
+from grpo_lab.rewards.overlap import SetMatch, TokenF1
 from grpo_lab.rewards.rubric import Rubric
 from grpo_lab.rewards.sample import BuiltIn
 
@@ -17,6 +18,8 @@ BUILT_IN: dict[str, type[BuiltIn]] = {
     "exact_match": ExactMatch,
     "math_answer": MathAnswer,
     "multiple_choice": MultipleChoice,
+    "set_match": SetMatch,
+    "token_f1": TokenF1,
     "regex": Regex,
     "json_schema": JsonSchema,
     "json_match": JsonMatch,

@@ -12,6 +12,7 @@ from grpo_lab.process.sandbox import DeadlineError, Sandbox
 from grpo_lab.rewards.form import Length
 from grpo_lab.rewards.functions import RewardFile
 from grpo_lab.rewards.json_match import write_json_answer
+from grpo_lab.rewards.overlap import write_labels
 from grpo_lab.rewards.registry import BUILT_IN, split_key
 from grpo_lab.rewards.sample import BuiltIn, Sample, UnusableAnswer
 from grpo_lab.rewards.tool_calls import Tools
@@ -85,6 +86,8 @@ class Scorer:
         """As a reply that the layers find right."""
         if "json_match" in self.built_in:
             return write_json_answer(answer, tools)
+        if "set_match" in self.built_in:
+            return write_labels(answer)
         return as_text(answer[0] if isinstance(answer, list) and answer else answer)
 
     def close(self) -> None:

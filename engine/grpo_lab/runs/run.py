@@ -12,7 +12,7 @@ from typing import Any, Literal
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
 
-from grpo_lab.config.loading import store_setting, stored_config
+from grpo_lab.config.loading import store_settings, stored_config
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.core.errors import DiskFull, InputError
 from grpo_lab.core.failures import DISK_FULL, KILLED
@@ -45,7 +45,7 @@ class Run:
 
     def fix_setting(self, key: str, value: str) -> None:
         """Write in what was left to the run's start, like a model's revision."""
-        store_setting(self.folder / "config.toml", key, value)
+        store_settings(self.folder / "config.toml", {key: value})
         vars(self).pop("config", None)
 
     @property
@@ -103,6 +103,23 @@ class Run:
     @property
     def validation_log(self) -> Path:
         return self.folder / "validation.jsonl"
+
+    @property
+    def warm_start_validation_log(self) -> Path:
+        return self.folder / "warm_start_validation.jsonl"
+
+    @property
+    def prompts_log(self) -> Path:
+        return self.folder / "prompts.jsonl"
+
+    @property
+    def extensions_log(self) -> Path:
+        return self.folder / "extensions.jsonl"
+
+    @property
+    def extended_at(self) -> int | None:
+        """The step after which it was last given more."""
+        return max((record["step"] for record, _ in read_records(self.extensions_log)), default=None)
 
     @property
     def curriculum_log(self) -> Path:
@@ -225,8 +242,12 @@ class Run:
         with self.editing_status() as status:
             if status.state not in RESUMABLE:
                 raise InputError(f"Run {self.id} cannot be resumed: it is {status.state}.")
-            self._stop_file.unlink(missing_ok=True)
-            status.state, status.queued_at, status.failure = "queued", time.time(), None
+            self.requeue(status)
+
+    def requeue(self, status: Status) -> None:
+        """Inside `editing_status`."""
+        self._stop_file.unlink(missing_ok=True)
+        status.state, status.queued_at, status.failure = "queued", time.time(), None
 
     @property
     def _stop_file(self) -> Path:

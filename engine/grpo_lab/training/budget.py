@@ -11,7 +11,8 @@ from grpo_lab.rollouts.collector import Actor
 from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.reporter import Reporter
 
-WARM_START_SHARE = 0.4
+SAMPLING_SHARE = 0.7  # of the warm start's time, for finding the best samples
+FEWEST_GRPO_CHECKS = 3  # with time for fewer, no step could show that it helped
 EVALUATION_SHARE = 0.25
 TIMING_SHARE = 0.02  # spent on finding out how long evaluation takes
 MARGIN = 1.2  # replies may grow longer with training

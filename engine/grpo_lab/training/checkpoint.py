@@ -62,9 +62,8 @@ class Checkpoints:
             torch.save(self._scaler.state_dict(), scratch / SCALER_FILE)
 
         # A resume takes the logs to reach as far as the checkpoint.
-        for log in (run.metrics_log(self.stage), run.rollouts_log, run.validation_log, run.curriculum_log):
-            if log.exists():
-                force_to_disk(log)
+        for log in run.folder.glob("*.jsonl"):
+            force_to_disk(log)
         folder = run.checkpoint_folder(self.stage)
         folder.mkdir(parents=True, exist_ok=True)
         rename_durably(scratch, folder / str(step), within=run.folder)

@@ -27,13 +27,15 @@ class Lesson(NamedTuple):
 def problems_for_step(
     env: Environment, pool: Sequence[int], seed: int, stream: str, step: int, count: int
 ) -> list[Problem]:
-    """From (seed, step) alone, with `step` counted from 0. Each epoch visits all of `pool` once, in a fresh order."""
-    problems = []
-    for number in range(step * count, (step + 1) * count):
-        epoch, place = divmod(number, len(pool))
-        order = _shuffled(len(pool), derive_seed(seed, stream, epoch))
-        problems.append(env.problem("train", pool[order[place]]))
-    return problems
+    """From (seed, step) alone, with `step` counted from 0."""
+    numbers = range(step * count, (step + 1) * count)
+    return [env.problem("train", pool[place_in_epochs(len(pool), seed, stream, number)]) for number in numbers]
+
+
+def place_in_epochs(size: int, seed: int, stream: str, number: int) -> int:
+    """Of the draw with this number. Each epoch visits all `size` places once, in a fresh order."""
+    epoch, place = divmod(number, size)
+    return _shuffled(size, derive_seed(seed, stream, epoch))[place]
 
 
 @lru_cache(maxsize=4)
@@ -80,7 +82,7 @@ class Curriculum:
         return done > 0 and self.schedule.stage_after(done) > self.schedule.stage_after(done - 1)
 
     def lesson_after(self, done: int) -> Lesson:
-        self.progress = min(1.0, done / self.schedule.steps)
+        self.progress = min(1.0, done / self.schedule.steps) if not self.schedule.extended_at else 1.0
         number = self.skipped + self.schedule.stage_after(done) + 1
         if number > self.number:  # never back, though a time budget moves the stages' edges
             named = [stage.difficulty for stage in self.stages[self.number : number] if stage.difficulty]

@@ -33,12 +33,8 @@ class Gradients:
     def __init__(
         self, policy: Policy, process_group: ProcessGroup, accelerator: Accelerator, trains_entropy: bool
     ) -> None:
-        self.policy, self.process_group, self.accelerator, self.trains_entropy = (
-            policy,
-            process_group,
-            accelerator,
-            trains_entropy,
-        )
+        self.policy, self.process_group, self.accelerator = policy, process_group, accelerator
+        self.trains_entropy = trains_entropy
         self.weights = [weight for weight in policy.trained_model.parameters() if weight.requires_grad]
         # Not Accelerate's, which needs a GPU and autocast.
         self.scaler = torch.amp.GradScaler(

@@ -25,6 +25,7 @@ from grpo_lab.training.gradients import Gradients
 from grpo_lab.training.losses import Batch, TrainingRow, grpo_loss
 from grpo_lab.training.memory_plan import MemoryPlan
 from grpo_lab.training.metrics import episode_metrics, own_curves, policy_metrics, update_metrics, without_signal
+from grpo_lab.training.prompt_choice import PromptChooser
 
 MAX_SAMPLER_WEIGHT = 3.0  # TRL's cap on a token's weight, where the sampler's probabilities differ from the trainer's
 
@@ -48,6 +49,9 @@ class Grpo:
         self.actors, self.policy, self.plan, self.curriculum = actors, actors.policy, plan, curriculum
         self.actor_at: Callable[[float], Actor] = actors.at  # the policy at a temperature
         self.reference = Reference(self.policy, reference) if self.settings.beta else None
+        self._chooser: PromptChooser | None = None
+        if curriculum and self.settings.prompt_selection == "learnable":
+            self._chooser = PromptChooser(run.prompts_log, self.config.seed, run.saved_step())
         self._kept_prompts: PrefixCache | None = None
         self._chunks = Chunks()  # the update's, once there has been one
         # Prompts that went through the model for sampling can serve the loss too, if one pass meets them all.
@@ -59,12 +63,19 @@ class Grpo:
         lesson = self.curriculum.lesson_after(step)
         weights = lesson.weights
         lesson.task.scorer.progress = {"global_step": step, "max_steps": self.curriculum.schedule.steps}
-        problems = self._problems(lesson, "grpo", step, self.settings.prompts_per_step)
+        env, count = lesson.task.env, self.settings.prompts_per_step
+        if self._chooser:
+            chosen = self._chooser.choose(self.curriculum.difficulty, env.train_size, count)
+            problems = [lesson.span.start_of(env.problem("train", index)) for index in chosen]
+        else:
+            problems = self._problems(lesson, "grpo", step, count)
         keeps_prompts = for_update and self._keeps_prompts and not self._chunks.most_rows
         with caching_prompts_for_loss() if keeps_prompts else nullcontext() as self._kept_prompts:
             groups = self._collect(lesson, problems, "samples", step)
+        if self._chooser:
+            self._chooser.record(step + 1, chosen, [not is_wasted for is_wasted in without_signal(groups, weights)])
 
-        metrics = policy_metrics(groups, weights) | own_curves(lesson.task.env, groups, weights)
+        metrics = policy_metrics(groups, weights) | own_curves(env, groups, weights)
         if lesson.span.horizon != 1:
             metrics |= episode_metrics(groups)
         if self.config.stages:

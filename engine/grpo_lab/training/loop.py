@@ -7,6 +7,7 @@ It sends the others their shares of each batch, and all of them run `_learn`.
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import closing
 from statistics import fmean
 from typing import Any, Protocol
@@ -25,15 +26,16 @@ from grpo_lab.models.policy import Policy
 from grpo_lab.runs.reporter import Reporter
 from grpo_lab.runs.run import Run, TrainingPhase
 from grpo_lab.training.checkpoint import Checkpoints
+from grpo_lab.training.early_stops import EarlyStop
 from grpo_lab.training.gradients import Gradients
 from grpo_lab.training.losses import Batch, TrainingRow, make_batch
 from grpo_lab.training.memory_plan import MemoryPlan
 from grpo_lab.training.optimizer import make_optimizer, rate_of, set_rate
 from grpo_lab.training.schedule import Schedule
 from grpo_lab.training.trackers import Trackers
-from grpo_lab.training.validation import Validator
 
 Metrics = dict[str, float]
+StopRule = Callable[[], EarlyStop | None]
 
 
 class Algorithm(Protocol):
@@ -56,18 +58,19 @@ class Algorithm(Protocol):
         """A micro-batch's part of its update's loss."""
 
 
+class Validator(Protocol):
+    def is_due(self, step: int, steps: int) -> bool: ...
+
+    def validate(self, step: int) -> Metrics: ...
+
+
 class Loop:
     def __init__(
         self, run: Run, algorithm: Algorithm, plan: MemoryPlan, schedule: Schedule, process_group: ProcessGroup
     ) -> None:
         """Every process makes one, which begins at the stage's latest checkpoint if there is one."""
-        self.run, self.algorithm, self.plan, self.schedule, self.process_group = (
-            run,
-            algorithm,
-            plan,
-            schedule,
-            process_group,
-        )
+        self.run, self.algorithm, self.plan, self.schedule = run, algorithm, plan, schedule
+        self.process_group = process_group
         self.stage, self.policy, self.settings = algorithm.stage, algorithm.policy, algorithm.settings
         # The model already has its device and precision. `cpu` says how several processes exchange tensors.
         self.accelerator = Accelerator(
@@ -86,17 +89,17 @@ class Loop:
         set_rate(self.optimizer, schedule.rate_after(0, self.settings))
         self.checkpoints.load_optimizer(self.optimizer, self.gradients.scaler)  # with the next step's rate
 
-    def train(self, reporter: Reporter, validator: Validator | None = None) -> None:
+    def train(self, reporter: Reporter, validator: Validator | None = None, stop_rule: StopRule | None = None) -> None:
         """To the stage's end. Raises Stopped if asked to stop first."""
         rewind_log(self.run.metrics_log(self.stage), self.step)
         self.checkpoints.finish_last_save()
         reporter.report(self.stage, self.step, 0 if self.schedule.seconds_left else self.schedule.steps)
-        with closing(Trackers(self.run, self.settings.report_to)) as trackers:
+        self.reporter, self.validator, self.stop_rule = reporter, validator, stop_rule
+        with closing(Trackers(self.run, self.settings.report_to)) as self.trackers:
             try:
-                if validator and validator.is_due(self.step, self.schedule.steps):  # the start's, or one cut short
-                    trackers.log("eval", self.step, validator.validate(self.step))
+                self._validate_and_consider_ending()  # the start, or a step whose check was cut short
                 while self.step < self.schedule.steps:
-                    self._take_step(reporter, trackers, validator)
+                    self._take_step()
             except (Stopped, InputError):
                 # These come between updates, never in the middle of one, so the steps so far can be kept.
                 if self.step and self.step not in self.run.checkpoints(self.stage):
@@ -108,8 +111,8 @@ class Loop:
         while message := self.process_group.listen():
             self._learn(*message)
 
-    def _take_step(self, reporter: Reporter, trackers: Trackers, validator: Validator | None) -> None:
-        began = time.perf_counter()
+    def _take_step(self) -> None:
+        began, reporter = time.perf_counter(), self.reporter
 
         # Sample and score. In an episode the two take turns, so they are one call.
         samples, metrics = self.algorithm.sample(self.step)
@@ -127,13 +130,12 @@ class Loop:
         # A time budget may now allow more steps or fewer, which moves the next rate.
         self.schedule.replan(self.step, time.perf_counter() - began)
         set_rate(self.optimizer, self.schedule.rate_after(self.step, self.settings))
-        is_last = self.step >= self.schedule.steps
-        must_stop = reporter.should_stop and not is_last
+        must_stop = reporter.should_stop and self.step < self.schedule.steps
 
         # Log. The time goes last, where a reader looks to see that a line is new.
         metrics["step_time"] = time.perf_counter() - began
         append_record(self.run.metrics_log(self.stage), {"step": self.step, **metrics})
-        trackers.log("train", self.step, metrics)
+        self.trackers.log("train", self.step, metrics)
         if self.gradients.chunks.most_rows:
             reporter.record_notes(["Memory ran out, so updates go in smaller chunks: the same, but slower."])
         reporter.report(self.stage, self.step, self.schedule.steps)
@@ -141,12 +143,24 @@ class Loop:
             raise Stopped
 
         # Validate and save. Any step that is validated may be the best, so it is saved too.
-        must_save = is_last or self.step % self.run.config.train.save_steps == 0
-        if validator and validator.is_due(self.step, self.schedule.steps):
-            trackers.log("eval", self.step, validator.validate(self.step))
-            must_save = True
-        if must_save:
+        was_validated = self._validate_and_consider_ending()
+        if was_validated or self.step >= self.schedule.steps or self.step % self.run.config.train.save_steps == 0:
             self.checkpoints.save(self.step)
+
+    def _validate_and_consider_ending(self) -> bool:
+        """Returns whether it validated."""
+        was_validated = self._validate_if_due()
+        stop = self.stop_rule and self.stop_rule()
+        if stop and stop.last_step < self.schedule.steps:
+            self.schedule.end_by(stop.last_step)
+            self.reporter.record_notes([stop.reason])
+        return self._validate_if_due() or was_validated  # the last step is always due
+
+    def _validate_if_due(self) -> bool:
+        if not (self.validator and self.validator.is_due(self.step, self.schedule.steps)):
+            return False
+        self.trackers.log("eval", self.step, self.validator.validate(self.step))
+        return True
 
     def _learn(self, micro_batches: list[list[TrainingRow]], mean_tokens: float, rate: float) -> Metrics:
         """One step's updates, on this process's share of its rows."""

@@ -1,5 +1,6 @@
 """A whole run, top to bottom: load, warm start, GRPO, evaluate. Each part is skipped if already done."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -28,14 +29,18 @@ from grpo_lab.runs.choices import ModelChoice, choose
 from grpo_lab.runs.reporter import Reporter
 from grpo_lab.runs.run import Run, TrainingPhase
 from grpo_lab.training import budget
+from grpo_lab.training.best_samples import Scripts, best_samples
 from grpo_lab.training.curriculum import Curriculum, stage_plan
+from grpo_lab.training.early_stops import grpo_stop, warm_start_stop
 from grpo_lab.training.grpo import Grpo
 from grpo_lab.training.loop import Loop
 from grpo_lab.training.memory_plan import MemoryPlan, plan_memory
-from grpo_lab.training.schedule import Schedule
+from grpo_lab.training.schedule import OpenEndedSchedule, Schedule
 from grpo_lab.training.setup import fix_quantization, load_for
 from grpo_lab.training.sft import Sft
-from grpo_lab.training.validation import Validator, validation_size
+from grpo_lab.training.validation import LossValidator, RewardValidator, validation_size
+
+BEST_SAMPLE_EPOCHS = 3
 
 
 def train_run(reporter: Reporter) -> None:
@@ -69,29 +74,46 @@ def follow_run(run: Run, process_group: ProcessGroup) -> None:
     while True:
         stage, plan, steps = process_group.listen()
         if stage == "grpo":
-            _grpo_loop(run, base, _grpo_policy(run, base, process_group), plan, Schedule(steps), process_group, None)[
-                0
-            ].follow()
+            policy = _grpo_policy(run, base, process_group)
+            loop, _ = _grpo_loop(run, base, policy, plan, Schedule(steps), process_group, None)
         else:
-            _sft_loop(run, _first_policy(run, base, process_group), plan, Schedule(steps), process_group, None).follow()
+            policy = _first_policy(run, base, process_group)
+            sft = Sft(run.config, policy, plan.micro_batches * process_group.size, None)
+            loop = Loop(run, sft, plan, Schedule(steps), process_group)
+        loop.follow()
         process_group.services.clear()
 
 
 def make_start(reporter: Reporter, task: Task, base: Policy, process_group: ProcessGroup) -> None:
     run, settings = reporter.run, reporter.run.config.warm_start
     policy = _first_policy(run, base, process_group)
-    if settings.steps:
-        schedule = Schedule(settings.steps, budget.seconds_left(reporter, budget.WARM_START_SHARE))
-        plan = plan_memory(policy, task, settings.batch_size // process_group.size, samples=1)
-        with _with_followers(process_group, "warm_start", plan, schedule):
-            loop = _sft_loop(run, policy, plan, schedule, process_group, task)
-            loop.train(reporter)
-            if schedule.steps < schedule.most_steps:
-                reporter.record_notes([f"The time budget cut the warm start to {schedule.steps:,} steps."])
-            _keep(policy, run.start_adapter, loop.checkpoints.save_weights)
+    steps, scripts = settings.steps, None
+    if steps and settings.source == "best_samples":
+        seconds_left = budget.seconds_left(reporter, settings.time_share * budget.SAMPLING_SHARE)
+        scripts = best_samples(reporter, task, policy, seconds_left)
+        steps = min(steps, math.ceil(BEST_SAMPLE_EPOCHS * len(scripts) / settings.batch_size))
+    if steps:
+        _run_warm_start(reporter, task, policy, process_group, steps, scripts)
     else:  # the base itself needs no copy
         _keep(policy, run.start_adapter, None if policy is base else partial(save_weights, policy))
     shutil.rmtree(run.checkpoint_folder("warm_start"), ignore_errors=True)
+
+
+def _run_warm_start(
+    reporter: Reporter, task: Task, policy: Policy, process_group: ProcessGroup, steps: int, scripts: Scripts | None
+) -> None:
+    run, settings = reporter.run, reporter.run.config.warm_start
+    kind = OpenEndedSchedule if settings.patience else Schedule
+    schedule = kind(steps, budget.seconds_left(reporter, settings.time_share))
+    plan = plan_memory(policy, task, settings.batch_size // process_group.size, samples=1)
+    with _with_followers(process_group, "warm_start", plan, schedule):
+        sft = Sft(run.config, policy, plan.micro_batches * process_group.size, task, scripts)
+        loop = Loop(run, sft, plan, schedule, process_group)
+        validator = LossValidator(run, task, sft) if settings.eval_steps else None
+        loop.train(reporter, validator, partial(warm_start_stop, run))
+        if schedule.steps < schedule.most_steps:
+            reporter.record_notes([f"The time budget cut the warm start to {schedule.steps:,} steps."])
+        _keep(policy, run.start_adapter, loop.checkpoints.save_weights)
 
 
 @contextmanager
@@ -150,10 +172,30 @@ def _run_grpo(
         budget.seconds_left(reporter, reserved=reserved),
         overhead=validation_seconds / train.eval_steps if validated else 0.0,
         stages=stage_plan(task),
+        extended_at=run.extended_at,
     )
+    if not schedule.steps or _has_no_time_for_grpo(reporter, schedule, validation_seconds):
+        with atomically(run.final_adapter, durably=True) as folder:
+            shutil.copytree(run.start_adapter, folder)
+        return
     with grpo_stage(reporter, task, base, process_group, schedule) as (loop, grpo):
-        loop.train(reporter, Validator(run, task, grpo, validated) if validated else None)
+        assert grpo.curriculum
+        validator = RewardValidator(run, task, grpo, validated) if validated else None
+        loop.train(reporter, validator, partial(grpo_stop, run, grpo.curriculum))
         _keep(loop.policy, run.final_adapter, loop.checkpoints.save_weights)
+
+
+def _has_no_time_for_grpo(reporter: Reporter, schedule: Schedule, validation_seconds: float) -> bool:
+    """In a run that trains only for as long as that helps, and whose warm start has used the budget."""
+    run = reporter.run
+    if not (schedule.seconds_left and run.config.train.patience and run.start_is_trained):
+        return False
+    if run.saved_step() or run.extended_at is not None:
+        return False
+    if schedule.seconds_left() >= budget.FEWEST_GRPO_CHECKS * validation_seconds:
+        return False
+    reporter.record_notes(["The time budget left no room for GRPO after the warm start."])
+    return True
 
 
 @contextmanager
@@ -165,14 +207,6 @@ def _with_followers(
     yield
     process_group.tell_all(None)
     process_group.services.clear()
-
-
-def _sft_loop(
-    run: Run, policy: Policy, plan: MemoryPlan, schedule: Schedule, process_group: ProcessGroup, task: Task | None
-) -> Loop:
-    return Loop(
-        run, Sft(run.config, policy, plan.micro_batches * process_group.size, task), plan, schedule, process_group
-    )
 
 
 def _grpo_loop(

@@ -11,6 +11,8 @@ from grpo_lab.config.sections import Train
 
 RECENT_STEPS = 20
 RATE_CURVE_POINTS = 10**6
+WARMUP_STEPS = 5
+COOLDOWN_SHARE = 0.4
 
 
 class Schedule:
@@ -20,14 +22,17 @@ class Schedule:
         seconds_left: Callable[[], float] | None = None,
         overhead: float = 0.0,
         stages: Sequence[tuple[int, float]] = (),
+        extended_at: int | None = None,
     ) -> None:
         """`overhead` is the seconds a step of work that is done between steps.
 
         A stage is its length and its rate as a multiple of the run's. Stages are stretched alike to fill the steps.
+        The steps after `extended_at` were added to a finished run. They repeat its last stage, with a fresh rate curve.
         """
         self.steps = self.most_steps = steps
         self.seconds_left, self.overhead, self.stages = seconds_left, overhead, stages or [(1, 1.0)]
-        self.is_plain = not (seconds_left or stages)
+        self.extended_at = extended_at
+        self.is_plain = not (seconds_left or stages or extended_at)
         self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
 
     def replan(self, done: int, step_seconds: float) -> None:
@@ -35,6 +40,10 @@ class Schedule:
             self._recent.append(step_seconds)
             still_fit = max(0, int(self.seconds_left() / (fmean(self._recent) + self.overhead)))
             self.steps = min(self.most_steps, done + still_fit)
+
+    def end_by(self, step: int) -> None:
+        self.most_steps = min(self.most_steps, step)
+        self.steps = min(self.steps, step)
 
     def stage_after(self, done: int) -> int:
         """The place among the stages of the step that follows `done` steps."""
@@ -52,8 +61,18 @@ class Schedule:
         return train.learning_rate * (self.stages[stage][1] * share)
 
     def _edges(self) -> list[int]:
+        if self.extended_at:
+            return [0] * (len(self.stages) - 1) + [self.extended_at, self.steps]
         lengths = list(accumulate((length for length, _ in self.stages), initial=0))
         return [round(self.steps * length / lengths[-1]) for length in lengths]
+
+
+class OpenEndedSchedule(Schedule):
+    """The rate holds at its peak until the last steps, so their number need not be known until they begin."""
+
+    def rate_after(self, done: int, train: Train) -> float:
+        cooling = (self.steps - done) / (COOLDOWN_SHARE * max(1, self.steps))
+        return train.learning_rate * max(0.0, min(1.0, (done + 1) / WARMUP_STEPS, cooling))
 
 
 def _share_of_peak_rate(done: float, steps: int, train: Train) -> float:

@@ -1,30 +1,65 @@
-"""Held-out checks during GRPO, on validation problems and sampled as in training, so they share its chart.
+"""Checks on validation problems during training: the warm start's loss, and GRPO's reward.
 
-The measure is the run's own, whatever the stage. A curriculum's threshold gets a second one, of its present lesson.
+The reward is the run's own, whatever the stage. A curriculum's threshold gets a second one, of its present lesson.
 """
 
 import time
 from typing import Any
+
+import torch
 
 from grpo_lab.config.sections import Eval
 from grpo_lab.core.files import append_record, read_records, rewind_log
 from grpo_lab.evaluation.held_out import HeldOut, usable_size
 from grpo_lab.evaluation.statistics import difference
 from grpo_lab.evaluation.trials import ScoresSeen
+from grpo_lab.models.logprobs import completion_logprobs
 from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.lineage import inherited_rows
 from grpo_lab.runs.run import Run
 from grpo_lab.training.grpo import Grpo
+from grpo_lab.training.losses import TrainingRow
+from grpo_lab.training.sft import Sft
 
 
 def validation_size(task: Task, most: int) -> int:
-    """0 if the run does not validate."""
+    """During GRPO; 0 if it does not validate."""
     config = task.config
     most = min(most, config.eval.episodes, config.eval.validation_episodes)
     return usable_size(task, "validation", most) if config.train.eval_steps else 0
 
 
-class Validator:
+class LossValidator:
+    """A loss needs one forward pass and no sampling, and moves long before any reply is wholly right."""
+
+    def __init__(self, run: Run, task: Task, sft: Sft) -> None:
+        self.log, self.sft, self.settings = run.warm_start_validation_log, sft, run.config.warm_start
+        rewind_log(self.log, max(run.checkpoints("warm_start"), default=0))
+        self.last_step = max((record["step"] for record, _ in read_records(self.log)), default=0)
+        self.rows: list[TrainingRow] = []
+        size = usable_size(task, "validation", run.config.eval.validation_episodes)
+        if size:
+            for problem in HeldOut(task, Eval(episodes=size, split="validation")).states:
+                self.rows += sft.demonstrate(problem)
+
+    def is_due(self, step: int, steps: int) -> bool:
+        return bool(self.rows) and step != self.last_step and (step >= steps or step % self.settings.eval_steps == 0)
+
+    @torch.no_grad()
+    def validate(self, step: int) -> dict[str, float]:
+        began, total = time.perf_counter(), 0.0
+        size = self.settings.batch_size  # which fitted with its gradient
+        for start in range(0, len(self.rows), size):
+            rows = self.rows[start : start + size]
+            prompts, replies = [row.prompt_ids for row in rows], [row.completion_ids for row in rows]
+            total -= completion_logprobs(self.sft.policy, prompts, replies)[0].sum().item()
+        loss = total / sum(row.loss_tokens for row in self.rows)
+        append_record(self.log, {"step": step, "loss": loss, "seconds": time.perf_counter() - began})
+        self.last_step = step
+        return {"loss": loss}
+
+
+class RewardValidator:
     def __init__(self, run: Run, task: Task, grpo: Grpo, size: int) -> None:
         assert grpo.curriculum
         self.log, self.task, self.actor_at, self.curriculum = run.validation_log, task, grpo.actor_at, grpo.curriculum
@@ -45,7 +80,10 @@ class Validator:
     def validate(self, step: int) -> dict[str, float]:
         """Logs a line, and returns its means."""
         began = time.perf_counter()
-        trial = self.held_out.trial(self.actor_at(self.task.config.sampling.temperature))
+        config = self.task.config
+        trial = self.held_out.trial(
+            self.actor_at(0.0 if config.eval.greedy_validation else config.sampling.temperature)
+        )
         layers = {f"rewards/{name}/mean": mean for name, mean in trial.score.layers.items() if mean is not None}
         means = {"reward": trial.score.mean, **layers}
         record: dict[str, Any] = {"step": step, **means}

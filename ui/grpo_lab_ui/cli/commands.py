@@ -25,6 +25,7 @@ from grpo_lab.evaluation.result import policy_table
 from grpo_lab.evaluation.scoring import score_file
 from grpo_lab.evaluation.stored import read_rows, stored_evaluation
 from grpo_lab.rollouts.task import Task
+from grpo_lab.runs.extending import extend_run
 from grpo_lab.runs.rollout_log import Filter, matching_rollouts
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.status import Status, phase_and_count
@@ -49,6 +50,10 @@ def train(source: str, overrides: list[str], sweep: list[str]) -> int:
 
 def resume(run_id: str) -> int:
     return _see_through([api.queue_again(RunStore().get(run_id))])
+
+
+def extend(run_id: str, steps: int | None, minutes: float | None) -> int:
+    return _see_through([extend_run(RunStore().get(run_id), steps, minutes)])
 
 
 def _see_through(runs: list[Run]) -> int:

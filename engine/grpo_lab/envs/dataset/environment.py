@@ -60,6 +60,7 @@ class Dataset(RegisteredEnvironment):
         self.examples: list[Example] = []
         self.splits: dict[Split, list[int]] = {}
         self.context = LoadContext()
+        self._has_demonstrations = False
 
     @property
     def layers(self) -> Mapping[str, Layer]:
@@ -98,11 +99,11 @@ class Dataset(RegisteredEnvironment):
 
     def why_no_demonstrations(self) -> str | None:
         examples = self._known_examples()
-        if not examples or any(each.demonstration for each in examples):
+        if not examples or any(each.demonstration or each.answer is not None for each in examples):
             return None
-        if self.options.demonstration_column and self._has_unread_rows():
+        if (self.options.demonstration_column or self.options.answer_column) and self._has_unread_rows():
             return None
-        return "Choose a demonstration column"
+        return "Choose a demonstration column or an answer column"
 
     def _has_unread_rows(self) -> bool:
         """A column that is empty in the first rows may be filled further down."""
@@ -131,6 +132,7 @@ class Dataset(RegisteredEnvironment):
         self.context = context
         limit = PREVIEW_ROWS if context.quick else None
         self.examples, self.splits, notes = load(self.options, context.fits, limit)
+        self._has_demonstrations = any(example.demonstration for example in self.examples)
         return notes
 
     @property
@@ -203,7 +205,11 @@ class Dataset(RegisteredEnvironment):
         return "" if example.answer is None else self.context.write_answer(example.answer, tools)
 
     def demonstrated(self) -> Sequence[int]:
-        return [index for index, row in enumerate(self.splits["train"]) if self.examples[row].demonstration]
+        return [index for index, row in enumerate(self.splits["train"]) if self._demonstration(self.examples[row])]
 
     def demonstration(self, episode: Question) -> str | None:
-        return episode.example.demonstration
+        return self._demonstration(episode.example)
+
+    def _demonstration(self, example: Example) -> str | None:
+        """Where no row has one, the answers serve."""
+        return example.demonstration if self._has_demonstrations else self._right_reply(example) or None

@@ -65,7 +65,10 @@ def load(options: DatasetOptions, fits: Fits, limit: int | None) -> Loaded:
 
 
 def _split_examples(examples: list[Example], given_test: range, options: DatasetOptions) -> dict[Split, list[int]]:
-    keys = [Keys(twin_key(example.question), twin_key(example.group)) for example in examples]
+    keys = []
+    for example in examples:
+        label = as_text(example.answer).casefold() if options.stratify else None
+        keys.append(Keys(twin_key(example.question), twin_key(example.group), label))
     return split_rows(keys, given_test, options.test_fraction, options.split_seed)
 
 

@@ -24,7 +24,7 @@ class DatasetOptions(RowsOptions):
         widget="column",
     )
     demonstration_column: str | None = setting(
-        None, "Demonstration column", "Good replies, for the warm start. Optional.", widget="column"
+        None, "Demonstration column", "Good replies, for the warm start. Empty takes the answers.", widget="column"
     )
     image_column: str | None = setting(
         None,
@@ -70,6 +70,7 @@ class DatasetOptions(RowsOptions):
         le=0.5,
         advanced=True,
     )
+    stratify: bool = setting(False, "Split by label", "Holds out the same share of each answer’s rows.", advanced=True)
     group_column: str | None = setting(
         None, "Grouping column", "Rows that share its value stay on one side.", widget="column", advanced=True
     )

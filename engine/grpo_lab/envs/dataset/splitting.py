@@ -1,7 +1,11 @@
-"""Holding rows out. A row's side follows from its own text, so it stays the same as the file grows or is reordered."""
+"""Holding rows out. A row's side follows from its own text, so it stays the same as the file grows or is reordered.
+
+In a split by label, it follows from the row's place among its label's rows, which stays the same as rows are appended.
+"""
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 from unicodedata import normalize
@@ -9,6 +13,7 @@ from unicodedata import normalize
 from grpo_lab.envs.contract import Split
 
 VALIDATION_SHARE = 0.25  # of the test's
+GOLDEN_STEP = (5**0.5 - 1) / 2
 FEWEST_HELD_OUT = 2  # an interval needs as many
 # Sentence marks and quotes, except between digits, where 3.5 is not 35 or 3:5.
 MARKS = re.compile(r"""(?<!\d)[,:]|[,:.](?!\d)|[;!?¿¡"'`‘’“”„«»…。、]""")
@@ -18,6 +23,7 @@ TOKENS = re.compile(r"\w+|\S")
 class Keys(NamedTuple):
     prompt: str
     group: str
+    label: str | None = None  # to hold out the same share of each
 
 
 def twin_key(text: str) -> str:
@@ -32,7 +38,7 @@ def split_rows(keys: Sequence[Keys], given_test: range, fraction: float, seed: i
     A row whose prompt or group is held out never trains, and a prompt is held out once.
     """
     pool = range(len(keys) - len(given_test))
-    draws = [_draw(seed, keys[row].group or keys[row].prompt) for row in pool]
+    draws = _draws(keys[: len(pool)], seed)
     in_order = sorted(draws)
     test_edge = _edge(in_order, 0.0, 0.0 if given_test else fraction, len(pool))
     validation_edge = _edge(in_order, test_edge, fraction * VALIDATION_SHARE, len(pool))
@@ -54,6 +60,23 @@ def split_rows(keys: Sequence[Keys], given_test: range, fraction: float, seed: i
             rows = sorted(once.values(), key=lambda row: _draw(seed, f"order/{keys[row].prompt}"))
         splits[name] = rows
     return splits
+
+
+def _draws(keys: Sequence[Keys], seed: int) -> list[float]:
+    """One for each row. Those under the held-out share are held out."""
+    draws: dict[str, float] = {}
+    counts: Counter[str] = Counter()
+    for prompt, group, label in keys:
+        key = group or prompt
+        if key in draws:
+            continue
+        if label is None:
+            draws[key] = _draw(seed, key)
+            continue
+        # Steps of the golden ratio fill the range evenly at any length. A label's first row is never held out.
+        draws[key] = (_draw(seed, label) + counts[label] * GOLDEN_STEP) % 1 if counts[label] else 1.0
+        counts[label] += 1
+    return [draws[group or prompt] for prompt, group, _ in keys]
 
 
 def _draw(seed: int, key: str) -> float:
