@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from grpo_lab.api import evaluate, extend, load_config, open_run, predict, train
+    from grpo_lab.api import evaluate, extend, load_config, open_run, plan, predict, train
     from grpo_lab.core.errors import LabError
     from grpo_lab.core.images import Image
     from grpo_lab.core.messages import Message, Prompt, Reply, Scores, ToolChat
@@ -32,6 +32,7 @@ __all__ = [
     "extend",
     "load_config",
     "open_run",
+    "plan",
     "predict",
     "train",
 ]

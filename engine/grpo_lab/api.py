@@ -16,6 +16,7 @@ from grpo_lab.config.validation import check_sources
 from grpo_lab.core.errors import InputError, WorkError
 from grpo_lab.core.failures import explained
 from grpo_lab.core.importing import importing
+from grpo_lab.diagnosis.planner.plan import Plan, make_plan
 from grpo_lab.evaluation.comparison import Comparison, with_changes
 from grpo_lab.evaluation.result import Evaluation
 from grpo_lab.evaluation.stored import reusable_evaluation
@@ -46,6 +47,30 @@ def load_config(source: ConfigSource, overrides: loading.Overrides = ()) -> RunC
     return loading.load_config(fspath(source), overrides)
 
 
+def plan(source: str | PathLike[str], overrides: loading.Overrides = ()) -> Plan:
+    """The settings for a data file, a Hub dataset or an environment's file, with a reason for each.
+
+    It takes a short look at the model. Nothing in `overrides` is changed. Print the result to read it.
+    """
+    given = {"env.path": fspath(source).removeprefix(loading.HUB_PREFIX)} | loading.override_values(overrides)
+    with tqdm(bar_format="{desc}", leave=False) as line:
+        for news in make_plan(RunStore(), given):
+            if isinstance(news, Plan):
+                latest = news
+            else:
+                line.set_description_str(f"Planning. {phase_and_count(news)}")
+    return latest
+
+
+def config_to_train(source: ConfigSource, overrides: loading.Overrides) -> RunConfig:
+    """A config as it is. Data, or an environment's file, is planned for, and the plan is shown on stderr."""
+    if not (isinstance(source, str | PathLike) and loading.is_task_file(fspath(source))):
+        return load_config(source, overrides)
+    planned = plan(source, overrides)
+    print(planned, file=sys.stderr)
+    return planned.config
+
+
 def open_run(run: str | PathLike[str]) -> Run:
     """By its id, or by its folder in any store."""
     folder = Path(run)
@@ -55,7 +80,7 @@ def open_run(run: str | PathLike[str]) -> Run:
 
 
 def train(source: ConfigSource | Run, overrides: loading.Overrides = (), *, name: str = "") -> Run:
-    """Train to the end, with a progress bar. Given a run that was stopped, continue it.
+    """Train to the end, with a progress bar. Given data, plan the run first. Given a stopped run, continue it.
 
     The work is done in a worker process, so the run is in the app too. An interrupt stops it with a checkpoint, and
     returns it. Raises LabError if the settings are wrong or the run fails.
@@ -65,7 +90,7 @@ def train(source: ConfigSource | Run, overrides: loading.Overrides = (), *, name
             raise InputError("A run continues with its own settings. To change them, train on its config.")
         run = queue_again(source)
     else:
-        run = RunStore().create(load_config(source, overrides))
+        run = RunStore().create(config_to_train(source, overrides))
     if name:
         run.rename(name)
     return _train_to_end(run)

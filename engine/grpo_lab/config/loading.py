@@ -17,6 +17,7 @@ from grpo_lab.envs.dataset.tables import SUFFIXES
 from grpo_lab.rewards.registry import BUILT_IN, split_key
 
 PRESETS = Path(__file__).parent / "presets"
+HUB_PREFIX = "hf:"
 INPUT_KEYS = ("env.path", "env.test_path")
 PATH_KEYS = ("model", "adapter", *INPUT_KEYS)  # each a Hub id or a path
 REVISION_KEYS = {"model": "model_revision", "adapter": "adapter_revision", "env.path": "env.revision"}
@@ -31,6 +32,11 @@ def preset_names() -> list[str]:
 def preset_description(name: str) -> str:
     """A preset's opening comment."""
     return (PRESETS / f"{name}.toml").read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def is_task_file(source: str) -> bool:
+    """Data, a Hub dataset written as hf:owner/name, or an environment's code. It says what to learn, but not how."""
+    return source.lower().endswith((".py", *SUFFIXES)) or source.startswith(HUB_PREFIX)
 
 
 def load_config(source: str, overrides: Overrides = ()) -> RunConfig:

@@ -46,9 +46,8 @@ def _sample(
         batch = places[start : start + at_once]
         problems = [span.start_of(task.env.problem("train", index)) for index in batch]
         seed = derive_seed(config.seed, "best_samples", start)
-        groups.update(
-            zip(batch, collect(task, problems, actor, seed=seed, samples=samples, **span._asdict()), strict=True)
-        )
+        sampled = collect(task, problems, actor, seed=seed, samples=samples, **span._asdict())
+        groups.update(zip(batch, sampled, strict=True))
         if seconds_left and seconds_left() <= 0:
             break
     return groups

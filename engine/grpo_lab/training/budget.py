@@ -28,6 +28,11 @@ class EvaluationCost(NamedTuple):
     one_pass: float
     final: float
 
+    @property
+    def without_grpo(self) -> float:
+        """The start is then the only trained model."""
+        return self.final - (ADAPTER_PASSES - 1) * self.one_pass
+
 
 def seconds_left(reporter: Reporter, share: float = 1.0, reserved: float = 0.0) -> Callable[[], float] | None:
     minutes = reporter.run.config.train.max_minutes

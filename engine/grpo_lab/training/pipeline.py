@@ -147,7 +147,10 @@ def _fit_evaluation(reporter: Reporter, task: Task, base: Policy) -> tuple[int, 
         return wanted, budget.EvaluationCost(0, 0)
     reporter.report("timing")
     cost = time_evaluation(reporter, task, base, 60 * minutes * budget.TIMING_SHARE)
-    problems = min(wanted, budget.affordable_problems(cost, minutes))
+    problems = budget.affordable_problems(cost, minutes)
+    if _grpo_is_optional(reporter.run):  # it gets only the time that a full test of the start leaves
+        problems = max(problems, int((60 * minutes - reporter.seconds_spent) / cost.without_grpo))
+    problems = min(wanted, problems)
     if problems < wanted:
         reporter.record_notes(["The time budget leaves room to evaluate on only some of the held-out problems."])
     return problems, cost
@@ -185,12 +188,13 @@ def _run_grpo(
         _keep(loop.policy, run.final_adapter, loop.checkpoints.save_weights)
 
 
+def _grpo_is_optional(run: Run) -> bool:
+    """It has not begun, runs only for as long as it helps, and has a trained start to fall back on."""
+    return bool(run.config.train.patience) and run.start_is_trained and not run.saved_step() and run.extended_at is None
+
+
 def _has_no_time_for_grpo(reporter: Reporter, schedule: Schedule, validation_seconds: float) -> bool:
-    """In a run that trains only for as long as that helps, and whose warm start has used the budget."""
-    run = reporter.run
-    if not (schedule.seconds_left and run.config.train.patience and run.start_is_trained):
-        return False
-    if run.saved_step() or run.extended_at is not None:
+    if not (schedule.seconds_left and _grpo_is_optional(reporter.run)):
         return False
     if schedule.seconds_left() >= budget.FEWEST_GRPO_CHECKS * validation_seconds:
         return False

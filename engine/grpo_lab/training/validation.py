@@ -81,9 +81,8 @@ class RewardValidator:
         """Logs a line, and returns its means."""
         began = time.perf_counter()
         config = self.task.config
-        trial = self.held_out.trial(
-            self.actor_at(0.0 if config.eval.greedy_validation else config.sampling.temperature)
-        )
+        temperature = 0.0 if config.eval.greedy_validation else config.sampling.temperature
+        trial = self.held_out.trial(self.actor_at(temperature))
         layers = {f"rewards/{name}/mean": mean for name, mean in trial.score.layers.items() if mean is not None}
         means = {"reward": trial.score.mean, **layers}
         record: dict[str, Any] = {"step": step, **means}

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from grpo_lab import api
-from grpo_lab.config.loading import load_config
+from grpo_lab.config.loading import load_config, to_toml
 from grpo_lab.config.validation import check_layers
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.failures import explained
@@ -45,7 +45,12 @@ def serve(host: str | None, port: int | None, open_browser: bool, share: bool) -
 
 
 def train(source: str, overrides: list[str], sweep: list[str]) -> int:
-    return _see_through(RunStore().create_all(sweep_configs(load_config(source, overrides), sweep)))
+    return _see_through(RunStore().create_all(sweep_configs(api.config_to_train(source, overrides), sweep)))
+
+
+def plan(source: str, overrides: list[str], as_toml: bool) -> None:
+    planned = api.plan(source, overrides)
+    print(to_toml(planned.config) if as_toml else planned)
 
 
 def resume(run_id: str) -> int:
@@ -156,7 +161,7 @@ def baselines(source: str, overrides: list[str], as_json: bool) -> None:
 
 def check(source: str, overrides: list[str], as_json: bool) -> None:
     with tqdm(bar_format="{desc}", leave=False) as line:
-        for news in preflight(RunStore(), load_config(source, overrides)):
+        for news in preflight(RunStore(), api.config_to_train(source, overrides)):
             if isinstance(news, Preflight):
                 report = news
             else:

@@ -38,6 +38,9 @@ def parser() -> argparse.ArgumentParser:
         command.set_defaults(function=function)
         if "config" in takes:
             command.add_argument("source", metavar="CONFIG", help="a preset's name or a TOML file")
+        if "task" in takes:
+            sources = "a data file, hf:DATASET or an environment's .py file, to plan for; or a preset or a TOML file"
+            command.add_argument("source", metavar="SOURCE", help=sources)
         if "run" in takes:
             command.add_argument("run_id", metavar="RUN", help="a run's id")
         if "set" in takes:
@@ -74,8 +77,11 @@ def parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, help="default: the first free port from 7860")
     serve.add_argument("--open", dest="open_browser", action="store_true", help="open it in the browser")
     serve.add_argument("--share", action="store_true", help="also serve through a public Gradio link, with a password")
-    add("check", "check", "Preflight: will this run learn, and will it fit?", "config", "set", "json")
-    train = add("train", "train", "Train to the end. The first line printed is the run's id.", "config", "set")
+    add("check", "check", "Preflight: will this run learn, and will it fit?", "task", "set", "json")
+    plan = add("plan", "plan", "Show the settings that train would choose for a file, and why.", "set")
+    plan.add_argument("source", metavar="FILE", help="a data file, hf:DATASET or an environment's .py file")
+    plan.add_argument("--toml", dest="as_toml", action="store_true", help="print the whole config")
+    train = add("train", "train", "Train to the end. The first line printed is the run's id.", "task", "set")
     train.add_argument(
         "--sweep", action="append", default=[], metavar="KEY=A,B", help="queue a run for each value; repeatable"
     )
