@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -30,6 +31,9 @@ from grpo_lab_ui.cli.main import main  # noqa: E402
 
 with importing("torch"):
     from tests.support import tiny
+
+# A shell's background jobs ignore Ctrl-C, and so would the tests that send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

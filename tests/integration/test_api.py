@@ -19,6 +19,7 @@ from tests.support.tiny import tiny_config
 MANUAL = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_program_does_everything_from_the_check_to_the_push(rhythm_model, store, hub, tmp_path, monkeypatch, capsys):
     for name, value in {"GRPO_LAB_PASSWORD": "open sesame", "HF_TOKEN": TOKEN, "GRADIO_ANALYTICS_ENABLED": "0"}.items():
         monkeypatch.setenv(name, value)

@@ -10,6 +10,7 @@ from tests.support.runs import wait_until
 from tests.support.tiny import tiny_config
 
 
+@pytest.mark.slow
 def test_train_stop_from_another_process_and_resume(cli, model, store, tmp_path):
     (tmp_path / "run.toml").write_text(to_toml(tiny_config(model, eval__episodes=4)))
     (tmp_path / "engine.py").write_text("raise SystemExit('the user has an engine.py of their own')")

@@ -90,6 +90,7 @@ def secrets(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It forks.")
+@pytest.mark.slow
 def test_a_reward_that_prints_and_raises_with_tokens_leaves_none_in_the_run(model, store, secrets, tmp_path):
     from tests.support.killing import run_app
 

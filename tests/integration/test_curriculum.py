@@ -75,6 +75,7 @@ def test_each_stage_has_its_own_settings_and_difficulty_rises_on_validation(stag
 
 
 @pytest.mark.parametrize("step", [3, 4])
+@pytest.mark.slow
 def test_a_resume_within_a_stage_or_at_its_end_changes_nothing(step, staged, store):
     straight, stopped = train_here(store, staged), train_here(store, staged, stopping_at("grpo", step))
     resume_here(stopped)
@@ -82,6 +83,7 @@ def test_a_resume_within_a_stage_or_at_its_end_changes_nothing(step, staged, sto
     assert straight.curriculum_log.read_text() == stopped.curriculum_log.read_text()
 
 
+@pytest.mark.slow
 def test_a_crash_after_a_boundary_goes_back_to_the_checkpoint_before_it(staged, store, monkeypatch):
     config = override(staged, ["train.eval_steps=3", "warm_start.steps=0"])
     straight, real = train_here(store, config), Grpo.advantages

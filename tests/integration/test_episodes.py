@@ -182,6 +182,7 @@ def test_an_episode_that_outgrows_the_context_ends_and_is_counted(tmp_path, stor
 
 
 @pytest.mark.parametrize(("mode", "learns"), [("episodes", True), ("decisions", False)])
+@pytest.mark.slow
 def test_an_action_that_is_rewarded_later_is_learnt_from_episodes_alone(mode, learns, model, store):
     settings = {"train__max_steps": 40, "train__prompts_per_step": 4, "train__beta": 0.0, "train__discount": 0.9}
     config = tiny_config(

@@ -51,6 +51,7 @@ def contents(run):
     return sorted(name for name in names if not name.startswith(("evaluations/", ".status.json.")))
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_and_corrupt_nothing(rhythm_model, store, tmp_path):
     (tmp_path / "mine.py").write_text(REWARD_WITH_A_HELPER)
     config = tiny_config(

@@ -20,6 +20,7 @@ from grpo_lab.runs.sweeps import differing_settings, sweep
 from tests.support.tiny import dataset_config, tiny_config, write_questions
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_in_order_past_a_failure(model, store, cli, hub, tmp_path):
     (tmp_path / "run.toml").write_text(to_toml(tiny_config(model, train__max_steps=1)))
     assert "spelling" in cli("train", tmp_path / "run.toml", "--sweep", f"model=org/missing, {model}", code=1)

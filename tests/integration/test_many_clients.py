@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from threading import Barrier
 
+import pytest
+
 from tests.support.browser import serving
 from tests.support.page_client import PageClient
 from tests.support.runs import wait_until
@@ -12,6 +14,7 @@ from tests.support.tiny import tiny_config
 CLIENTS, TURNS = 20, 2
 
 
+@pytest.mark.slow
 def test_twenty_clients_poll_and_chat_during_a_run_with_no_error_and_no_crossed_reply(run, model, store):
     live = store.create(tiny_config(model, train__max_steps=100_000, train__save_steps=5))
 

@@ -35,6 +35,7 @@ def test_a_config_comes_from_a_preset_a_file_a_dict_or_another_config(tmp_path):
         grpo_lab.load_config("quickstart", {"train.max_stepz": 1})
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs(model, store, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
     small = {"model": model, "warm_start.steps": 0, "train.max_steps": 2, "eval.episodes": 4}
@@ -61,6 +62,7 @@ def test_an_interrupt_stops_the_run_and_training_it_again_goes_on(model, store):
     assert grpo_lab.train(run).steps_done() == steps
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_raises_its_cause(model, store, tmp_path):
     (tmp_path / "r.py").write_text("def broken(completions, **_):\n    raise ValueError('no luck')\n")
     with pytest.raises(grpo_lab.LabError, match="ValueError: no luck"):

@@ -75,6 +75,7 @@ def assert_same_training(ours, expected):
     torch.testing.assert_close(weights(ours), weights(expected), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does_through_a_stop_and_a_resume(rhythm_model, store):
     """With a warm start, episodes, two updates a step and validation."""
     settings = {"mode": "episodes", "horizon": 3, "prompts_per_step": 4, "prompts_per_update": 2, "eval_steps": 2}
@@ -110,6 +111,7 @@ def test_two_processes_train_as_one_does_through_a_stop_and_a_resume(rhythm_mode
     assert not followers() and not list(together.folder.glob(".rendezvous*")) and "RANK" not in os.environ
 
 
+@pytest.mark.slow
 def test_fsdp_over_two_machines_trains_as_one_process_does_through_a_stop_and_a_resume(tmp_path, store):
     model = save_model(tmp_path / "tied", tie_word_embeddings=True, vocab_size=451)  # which two cannot halve
     (tmp_path / "size.py").write_text("def size(completions, **_): return [len(str(each)) for each in completions]")
@@ -142,6 +144,7 @@ def test_a_followers_error_counts_whatever_it_says_unless_the_run_has_ended(lead
     assert failures == ["Process 2 failed. RuntimeError: no igloo here"] * code
 
 
+@pytest.mark.slow
 def test_a_follower_that_is_killed_fails_the_run_and_says_so(model, store):
     class Killing(Reporter):
         def report(self, phase, done=0, total=0):

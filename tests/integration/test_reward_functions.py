@@ -125,6 +125,7 @@ def test_a_failing_function_keeps_the_steps_before_it(with_function, store, tmp_
     assert "Layer mine failed: ZeroDivisionError" in run.status().failure.cause and list(run.checkpoints()) == [2]
 
 
+@pytest.mark.slow
 def test_stop_works_while_a_function_loops_for_ever(with_function, store, tmp_path):
     marker = tmp_path / "pid"
     source = FAILS_IN_STEP_THREE.format(marker=str(marker), trouble="while True: pass")

@@ -124,6 +124,7 @@ def test_muon_learns_and_resumes_exactly(model, store):
     assert first == second
 
 
+@pytest.mark.slow
 def test_all_three_trackers_get_the_curves(model, store, tmp_path):
     config = tiny_config(model, train__report_to="TensorBoard, wandb, trackio", train__eval_steps=2, eval__episodes=2)
     (tmp_path / "run.toml").write_text(to_toml(config))

@@ -17,6 +17,7 @@ from tests.support.runs import wait_until
 from tests.support.tiny import tiny_config
 
 
+@pytest.mark.slow
 def test_two_engines_run_one_queue_in_order_past_a_failure_and_close_with_a_checkpoint(model, store, hub):
     failing = store.create(tiny_config("org/missing"))
     cancelled = store.create(tiny_config(model))

@@ -79,6 +79,7 @@ def deployed_app(tree, hub, home):
             app.communicate()
 
 
+@pytest.mark.slow
 def test_a_deployed_space_that_restarts_with_an_empty_disk_restores_resumes_and_pauses(
     cli, model, hub, browser, tmp_path
 ):

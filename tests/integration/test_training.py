@@ -56,6 +56,7 @@ def two_epochs(rhythm_model, finished_run):
     )
 
 
+@pytest.mark.slow
 def test_a_kill_and_a_resume_change_nothing(two_epochs, store):
     straight, killed = train_here(store, two_epochs), store.create(two_epochs)
     assert straight.metrics()[-1]["kl"] > 0

@@ -91,8 +91,9 @@ def test_gradients_with_images_equal_stock_trls(seeing, tmp_path, store):
     ours = our_gradients(run, policy, recording, MemoryPlan(2, 1, False))
 
     class GivenOurSamples(GRPOTrainer):
-        def _generate_single_turn(self, prompt_ids, *_, **__):
-            return [each.completion_ids for each in responses], None
+        def _generate_single_turn(self, *arguments, **options):
+            _, *rest = super()._generate_single_turn(*arguments, **options)  # whose number differs between releases
+            return [each.completion_ids for each in responses], *rest
 
     rows = [
         {

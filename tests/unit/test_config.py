@@ -87,6 +87,7 @@ def test_the_suggested_preset_follows_the_hardware(gigabytes, preset, monkeypatc
     assert hardware.suggested_preset() == preset
 
 
+@pytest.mark.slow
 def test_the_web_server_and_commands_import_no_torch_and_the_engine_no_gradio():
     for modules, unwanted in (
         ("grpo_lab_ui.web.server, grpo_lab_ui.cli.commands, grpo_lab.hub.push", "torch"),

@@ -86,8 +86,9 @@ class Loop:
         refresh_working_copy(self.policy)
         self.gradients = Gradients(self.policy, process_group, self.accelerator, self.settings.entropy_coef > 0)
         self.optimizer = make_optimizer(self.policy.trained_model, self.settings)
-        set_rate(self.optimizer, schedule.rate_after(0, self.settings))
         self.checkpoints.load_optimizer(self.optimizer, self.gradients.scaler)  # with the next step's rate
+        if self.step in (0, schedule.extended_at):  # or with none, as no step was to follow
+            set_rate(self.optimizer, schedule.rate_after(self.step, self.settings))
 
     def train(self, reporter: Reporter, validator: Validator | None = None, stop_rule: StopRule | None = None) -> None:
         """To the stage's end. Raises Stopped if asked to stop first."""
