@@ -2,13 +2,16 @@
 
 import os
 import re
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 import torch
+import trl
 from accelerate import Accelerator
+from packaging.version import Version
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from trl.generation import vllm_generation
 
 from grpo_lab.config import backends
@@ -19,7 +22,7 @@ from grpo_lab.models.loading import load_base
 from grpo_lab.models.logprobs import completion_logprobs
 from grpo_lab.models.sampler import sample
 from grpo_lab.rollouts import model_actor
-from grpo_lab.rollouts.vllm_sampler import MergedView, VllmSampler
+from grpo_lab.rollouts.vllm_sampler import VllmSampler, attach_vllm
 from grpo_lab.training import gradients, memory_plan, pipeline
 from tests.support.paths import ROOT
 from tests.support.runs import resume_here
@@ -134,23 +137,36 @@ def test_the_memory_plan_allows_for_all_that_the_backward_pass_keeps(tmp_path):
     assert 0 < (kept_bytes(48) - kept_bytes(16)) / 64 < allowed
 
 
-def test_vllm_gets_merged_copies_under_the_bases_names_and_the_base_stays_as_it_is(model, monkeypatch):
+@pytest.mark.parametrize("model_type", ["llama", "gpt_neox"])  # whose head is renamed as transformers loads it
+def test_vllm_gets_merged_copies_under_the_bases_names_and_the_base_stays_as_it_is(model_type, tmp_path, monkeypatch):
+    model = save_model(tmp_path / "base", model_type)
     base = load_base(model, DEVICE, "fp32")
+    base.model.register_buffer("routing_bias", torch.ones(2))
     policy, before = with_random_adapter(base), {name: each.clone() for name, each in base.model.state_dict().items()}
-    served = AutoModelForCausalLM.from_pretrained(model).to(DEVICE)
+    received = {}
 
-    def load_weights(weights):
-        assert not served.load_state_dict(dict(weights), strict=False).unexpected_keys
-
-    engine = MagicMock()  # vLLM needs a GPU, but TRL's side of the exchange is real
-    engine.llm_engine.model_executor.driver_worker.model_runner.model.load_weights = load_weights
-    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **_: True)
+    # vLLM needs a GPU, but TRL's side of the exchange is real. TRL 1.14 loads weights, and 1.21 reloads them.
+    engine = MagicMock()
+    runner = engine.llm_engine.model_executor.driver_worker.model_runner
+    runner.model.load_weights = received.update
+    runner.reload_weights = lambda weights_iterator, is_checkpoint_format: received.update(weights_iterator)
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda min_version="0": min_version < "0.31")
     monkeypatch.setattr(vllm_generation, "LLM", lambda **_: engine, raising=False)
     monkeypatch.setattr(os, "environ", dict(os.environ))  # where TRL names the process's rank
-    view, accelerator = MergedView(policy.transformer, "base"), Accelerator(cpu=DEVICE == "cpu")
-    vllm_generation.VLLMGeneration(view, accelerator, base.encoder.tokenizer, max_num_seqs=1).sync_weights()
+    actors = SimpleNamespace(policy=policy, process_group=SimpleNamespace(size=1))
+    attach_vllm(actors, tiny_config(model), Accelerator(cpu=DEVICE == "cpu"), lambda: 0)
+    actors.sampler.sync()
+
+    stored = load_file(tmp_path / "base" / "model.safetensors")
+    if Version(trl.__version__) >= Version("1.21"):
+        assert received.keys() == {*stored, "routing_bias"}
+    received.pop("routing_bias", None)
+    served, report = type(base.model).from_pretrained(
+        None, config=AutoConfig.from_pretrained(model), state_dict=received, output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"]
     prompt, completion = [0, 40, 50], [60]
-    theirs = served(torch.tensor([prompt], device=DEVICE)).logits[0, -1].log_softmax(0)[completion]
+    theirs = served.to(DEVICE)(torch.tensor([prompt], device=DEVICE)).logits[0, -1].log_softmax(0)[completion]
     torch.testing.assert_close(theirs, completion_logprobs(policy, [prompt], [completion])[0][0], atol=1e-4, rtol=0)
     torch.testing.assert_close(base.model.state_dict(), before, atol=0, rtol=0)
 

@@ -19,6 +19,7 @@ from grpo_lab.rollouts.model_actor import Actors, Completion
 
 SERVER_WAIT_SECONDS = 120.0
 CONCURRENT_REQUESTS = 64  # TRL's client keeps this many connections
+MAX_SEQUENCES = 256  # that an engine decodes at once. TRL 1.21 fails without a number.
 Prompts = Sequence[Sequence[int]]
 
 
@@ -37,6 +38,7 @@ def attach_vllm(actors: Actors, config: RunConfig, accelerator: Accelerator, ste
             server_timeout=SERVER_WAIT_SECONDS,
             tensor_parallel_size=width,
             gpu_memory_utilization=backend.vllm_memory,
+            max_num_seqs=MAX_SEQUENCES,
             max_model_length=context_length(config, actors.policy),
         )
     except OSError as error:  # which requests' errors are
@@ -59,13 +61,23 @@ def context_length(config: RunConfig, policy: Policy) -> int:
 class MergedView(torch.nn.Module):
     """What TRL sends to vLLM: the weights by their names in the base model, with the adapter added to copies.
 
-    Given the PEFT model, TRL would merge the adapter and take it out again, which in 16 bits changes the base.
+    Given the PEFT model, TRL 1.14 would merge the adapter and take it out again, which in 16 bits changes the base.
     """
 
     def __init__(self, model: Any, name_or_path: str) -> None:
         """vLLM reads the model's config from `name_or_path`."""
         super().__init__()
-        self.model, self.name_or_path = model, name_or_path
+        self.name_or_path = name_or_path
+        self.model = model
+
+    def __getattr__(self, name: str) -> Any:
+        """TRL 1.21 renames weights as their checkpoint has them, by the model's config and record of its loading."""
+        model = super().__getattr__("model")
+        return model if name == "model" else getattr(model, name)
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        """TRL 1.21 sends their buffers too, under these names."""
+        return self.model.named_modules(*arguments, **options)
 
     def named_parameters(self, *_: Any, **__: Any) -> Iterator[tuple[str, Any]]:
         layers = {name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)}
