@@ -10,21 +10,9 @@ from hypothesis import strategies as st
 
 from grpo_lab.config.loading import load_config
 from grpo_lab.core.errors import ConfigError
-from grpo_lab.core.messages import Reply
 from grpo_lab.rewards import scorer
 from grpo_lab.rewards.registry import BUILT_IN
-from grpo_lab.rewards.sample import Sample
-
-
-def score(layer, text, answer=None, **more):
-    return BUILT_IN[layer]().score(Sample("", Reply(text), answer=answer, **more))
-
-
-def misjudged(layer, answer, right, wrong, **more):
-    """Replies are given as one text, with a bar between them."""
-    expected = dict.fromkeys(right.split(" | "), 1) | dict.fromkeys(wrong.split(" | "), 0)
-    return [text for text, value in expected.items() if score(layer, text, answer, **more) != value]
-
+from tests.support.layers import misjudged, score
 
 MATHS = [
     (

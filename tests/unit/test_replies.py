@@ -15,11 +15,9 @@ from trl.chat_template_utils import add_response_schema
 from grpo_lab.config.loading import load_config
 from grpo_lab.core.messages import Reply
 from grpo_lab.rewards.extraction import extract_json, final_answer
-from grpo_lab.rewards.registry import BUILT_IN
 from grpo_lab.rewards.replies import parse_reply
-from grpo_lab.rewards.sample import Sample
 from grpo_lab.rollouts.task import Task
-from tests.support.layers import scores_for
+from tests.support.layers import score, scores_for
 from tests.support.tiny import TAKE_PARTS, dataset_config, make_tokenizer, save_model, write_questions
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
@@ -64,10 +62,6 @@ def written_calls(name, *calls):
         calls = [call | {"arguments": json.dumps(call["arguments"])} for call in calls]
     listed = [{"id": f"call0000{n}", "type": "function", "function": call} for n, call in enumerate(calls)]
     return written(name, content=content, tool_calls=listed)
-
-
-def score(layer, text, answer=None):
-    return BUILT_IN[layer]().score(Sample("", Reply(text), answer=answer))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -139,6 +133,17 @@ MARKS = [
 @given(st.lists(st.sampled_from(MARKS), max_size=9).map("".join))
 def test_no_reply_raises(reply):
     json.dumps(parse_reply(reply, TOOLS).calls, allow_nan=False)
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_CALLS if name in ("olmo3_instruct", "lfm2_2_5", "gemma4")])
+def test_names_that_python_refuses_and_code_in_a_string_are_read_back(name):
+    call = {"name": "rail.get-fare", "arguments": {"from": 'f(a="b"), {c:1}', "max-stops": 2}}
+    assert parse_reply(written_calls(name, call)).calls == [call]
+
+
+def test_a_closing_tag_inside_cdata_is_text():
+    call = '<function name="water"><param name="note"><![CDATA[a</function>b]]></param></function>'
+    assert parse_reply(call * 2, TOOLS).calls == [{"name": "water", "arguments": {"note": "a</function>b"}}] * 2
 
 
 def test_xml_that_is_no_call_stays_text():

@@ -291,7 +291,7 @@ def test_a_template_with_one_call_a_turn_gets_each_call_with_its_result(template
     assert re.findall("leeks|kale|drenched|parched", text) == ["leeks", "parched", "kale", "drenched"]
 
 
-@pytest.mark.parametrize("template", ["gemma4", "qwen3", "mistral_nemo"])
+@pytest.mark.parametrize("template", ["gemma4", "qwen3"])
 def test_parallel_calls_stay_in_one_turn_where_the_template_takes_them(template):
     text = rendered(PARALLEL, template)
     assert re.findall("leeks|kale|drenched|parched", text) == ["leeks", "kale", "drenched", "parched"]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
+from itertools import product
 from string import ascii_uppercase
 from typing import Any
 from unicodedata import normalize
@@ -18,6 +19,8 @@ from grpo_lab.rewards.sample import BuiltIn, Sample, UnusableAnswer
 PLAIN_CHARACTERS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans("\u2018’“”", "''\"\"")
 FULL_STOPS = ".。।۔։።"  # noqa: RUF001
 EMPHASIS = re.compile(r"\*\*([^*]+)\*\*|`([^`]+)`|\$?\\boxed\{(?:\\text\{([^{}]+)\}|([^{}]+))\}\$?")
+# Quotation marks, and Markdown's italics. Curly ones are straight by then.
+ENCLOSING_MARKS = ('""', "''", "«»", "»«", '„"', "「」", "『』", "**")
 
 
 def accepted_answers(answer: Answer) -> list[Any]:
@@ -43,12 +46,18 @@ def plain_text(text: str) -> str:
     return _without_full_stop(text)
 
 
+def _unquoted(plain: str) -> str:
+    if len(plain) > 2 and plain[0] + plain[-1] in ENCLOSING_MARKS:
+        return plain_text(plain[1:-1])
+    return plain
+
+
 def _without_full_stop(text: str) -> str:
     return text[:-1].rstrip() if len(text) > 1 and text[-1] in FULL_STOPS else text
 
 
 class ExactMatch(BuiltIn):
-    """1 if the reply is the answer, or one of a list of them, apart from spacing and a final full stop."""
+    """1 if the reply is the answer, or one of a list of them, apart from spacing, quotation marks and a full stop."""
 
     needs_answer = True
     ignore_case: bool = setting(True, "Ignore case", "Paris matches paris.")
@@ -60,14 +69,14 @@ class ExactMatch(BuiltIn):
     def score(self, sample: Sample) -> float:
         assert sample.answer is not None
         given = self._plain(marked_answer(sample.parsed.text))
-        if not given:
-            return 0.0
+        # Only the reply's marks go. The answer's may be the point, as in the output of a program.
+        readings = {given, _unquoted(given)} - {""}
         accepted = accepted_answers(sample.answer)
         for answer in [sample.answer, *accepted]:
-            if given in self._spellings(answer, sample.choices):
+            if readings.intersection(self._spellings(answer, sample.choices)):
                 return 1.0
         values = [accepted, *accepted] if accepted != [sample.answer] else accepted
-        return float(any(self._is_same_value(given, value) for value in values))
+        return float(any(self._is_same_value(*pair) for pair in product(readings, values)))
 
     def _plain(self, text: str) -> str:
         text = plain_text(text)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +14,8 @@ OPENING = re.compile(r"[{]|\[(?! ?(?!true|false|null)[^\W\d])")  # a bracket bef
 def load_json(text: str) -> Any:
     """Raises ValueError unless all of the text is JSON."""
     try:
-        value = json.loads(text, parse_constant=int)  # int refuses NaN and Infinity, as JSON does
+        # int refuses NaN and Infinity, as JSON does.
+        value = json.loads(text, parse_constant=int, object_pairs_hook=one_value_each)
     except RecursionError:
         raise ValueError("nested too deeply") from None
     level = [value]
@@ -22,6 +24,16 @@ def load_json(text: str) -> Any:
         if not level:
             return value
     raise ValueError("nested too deeply")
+
+
+def one_value_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Raises ValueError if a key has two different values. That is a hedge, and readers differ on which counts."""
+    fields: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in fields and json.dumps(fields[key], sort_keys=True) != json.dumps(value, sort_keys=True):
+            raise ValueError(f"the key {key!r} has two values")
+        fields[key] = value
+    return fields
 
 
 def json_values(text: str) -> list[Any]:

@@ -7,10 +7,10 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from grpo_lab.core.messages import Answer, Reply, as_text
+from grpo_lab.core.messages import Answer, Reply, as_text, prompt_text
 from grpo_lab.rewards.answers import accepted_answers
 from grpo_lab.rewards.extraction import final_answer, marked_answer
-from grpo_lab.rewards.maths_reading import NUMBER, TEXT, Reading, has_prose, read_maths
+from grpo_lab.rewards.maths_reading import NUMBER, TEXT, Reading, has_prose, read_maths, with_units_apart
 from grpo_lab.rewards.sample import BuiltIn, Sample, UnusableAnswer
 
 DECIMALS = 6  # 0.333333 is a third, as it is for math-verify
@@ -23,6 +23,12 @@ TIME_OR_DATE = re.compile(
     r"|\d{4}([-/.])\d\d?\1\d\d?(?:[ T].*)?|\d\d?([-/.])\d\d?\2(?:\d\d){1,2}"
     rf"|{MONTH} \d+(?:st|nd|rd|th)?(?:,? \d+)?|\d+(?:st|nd|rd|th)? {MONTH}(?:,? \d+)?"
 )
+BASE = re.compile(r"(?<![\w^])(?<!\^\{)\d[\dA-F.]*+[)}]? ?_ ?(?:\{([^}]*)\}|(\w+))")
+# To a question with these words, "at least 18" or "at most 18" is an ordinary way to say 18.
+ASKS_FOR_BOUND = {
+    "lower": re.compile(r"(?i)\b(?:minimum|fewest|smallest|the least)\b|至少|最少"),
+    "upper": re.compile(r"(?i)\b(?:maximum|greatest|largest|the most)\b|至多|最多"),
+}
 
 
 class MathAnswer(BuiltIn):
@@ -49,9 +55,13 @@ class MathAnswer(BuiltIn):
         text = marked_answer(sample.parsed.text)
         if text.lower().rstrip(".") in NUMBER_WORDS:
             text = str(NUMBER_WORDS.index(text.lower().rstrip(".")))
+        if all(_number(each.latex) is not None for each in accepted):
+            text = with_units_apart(text)
         given = read_maths(text)
         if given is None:  # though it may be the word of a \text{} answer
             return float(any(_spelling(each.latex) == _spelling(text.rstrip(".")) for each in accepted))
+        if given.bound in ASKS_FOR_BOUND and ASKS_FOR_BOUND[given.bound].search(prompt_text(sample.prompt)):
+            given = given._replace(bound=None)
         return float(any(_agree(expected, given) for expected in accepted))
 
 
@@ -72,6 +82,8 @@ def _read_answer(answer: str) -> Reading:
     reading = read_maths(text)
     if reading is None or text.startswith('{"') or not (reading.marked or _ends_in_one_number(text)):
         raise UnusableAnswer(answer, "is not a number or an expression")
+    if reading.bound == "strict":
+        raise UnusableAnswer(answer, "is a bound, not a number. Write it as an inequality")
     # LaTeX that math-verify cannot read is still compared as text.
     if _number(reading.latex) is None and not re.search(r"[\\^]", reading.latex) and _parse(reading.latex) is None:
         raise UnusableAnswer(answer, "is not a number or an expression")
@@ -91,6 +103,8 @@ def _ends_in_one_number(prose: str) -> bool:
 
 def _agree(expected: Reading, given: Reading) -> bool:
     if expected.unit and given.unit and expected.unit != given.unit:
+        return False
+    if given.bound not in (None, expected.bound):
         return False
     if _spelling(expected.latex) == _spelling(given.latex):
         return True
@@ -123,6 +137,9 @@ def _is_unfinished_sum(latex: str) -> bool:
 
 
 def _are_equal(expected: str, given: str) -> bool:
+    # math-verify drops a number's base. A reply may leave it out, but may not name another.
+    if not _bases(given) <= (_bases(expected) or {"10"}):
+        return False
     wanted = _number(expected)
     if wanted is None:
         return _verify(expected, given)
@@ -137,6 +154,10 @@ def _are_equal(expected: str, given: str) -> bool:
         values.append(value / 100 if given.endswith("%") else value * 100)
     is_rounded = "." in expected + given
     return any(each == wanted or (is_rounded and _are_close(wanted, each)) for each in values)
+
+
+def _bases(latex: str) -> set[str]:
+    return {(braced or bare).strip() for braced, bare in BASE.findall(latex)}
 
 
 def _are_close(wanted: Fraction, value: Fraction) -> bool:

@@ -20,7 +20,8 @@ UNITS = [
     *("mm|millimet(?:er|re)s?", "cm|centimet(?:er|re)s?", "m|met(?:er|re)s?", "km|kilomet(?:er|re)s?"),
     *("inch|inches", "ft|foot|feet", "yd|yards?", "mi|miles?"),
     *("mg|milligrams?", "g|grams?", "kg|kilograms?", "lbs?|pounds?", "oz|ounces?"),
-    *("m[lL]|millilit(?:er|re)s?", "L|lit(?:er|re)s?"),
+    *("m[lL]|millilit(?:er|re)s?", "[lL]|lit(?:er|re)s?"),
+    *("N|newtons?", "J|joules?", "W|watts?", "V|volts?"),
     *("s|secs?|seconds?", "mins?|minutes?", "h|hrs?|hours?", "days?", "weeks?", "months?", "years?"),
     *("dollars?", "cents?"),
 ]
@@ -51,11 +52,34 @@ PROSE_WORD = re.compile(
     r"(?<![\\A-Za-z])(?:[A-Za-z]{3,}|(?i:or|is|so|it|to|of|in|no|be|as|at|ou))(?![A-Za-z])|[^\W\x00-\u03ff]"
 )
 
+# A letter on a number, outside any formula or price: the m of "12m long".
+ATTACHED_UNIT = re.compile(
+    rf"(?<![\w.{{$£€^])({NUMBER})({'|'.join(UNITS)})(?![A-Za-z\d]|(?:\^\d)? ?[$}}\\=+*]| ?- ?\d|\()"
+)
+# The words before a number, and those after it, that make it only a bound.
+BOUNDS = {
+    "lower": (
+        r"\b(?:at least|(?:no|not) (?:less|fewer) than|a minimum of)|至少[是有为]?",
+        r"(?:or|and) (?:more|greater|higher|above|over|up)|at least|minimum|\+|以上",
+    ),
+    "upper": (
+        r"\b(?:at most|(?:no|not) (?:more|greater) than|a maximum of)|not exceed"
+        r"|(?:^|\b(?:is|are|be|can \w+) )up to|(?:至多|最多)[是有为]?|不超过",
+        r"(?:or|and) (?:less|fewer|lower|below|under)|at most|max(?:imum)?|以下",
+    ),
+    "strict": (
+        r"\b(?:(?:more|less|greater|fewer|higher|lower|larger|smaller) than|(?<!left )over|under|above|below|exceeds?)"
+        r"|(?<!\S)[<>]=?|超过|[大小多少]于",
+        r"(?!)",
+    ),
+}
+
 
 class Reading(NamedTuple):
     latex: str  # several answers, whether a hedge or all of an equation's roots, have commas between them
     unit: str | None = None
     marked: bool = True  # False if it is merely the last one in some prose
+    bound: str | None = None  # a key of BOUNDS
 
 
 class Found(NamedTuple):
@@ -87,11 +111,30 @@ def read_maths(text: str) -> Reading | None:
             offered.insert(0, earlier)
     readings = [_content(each.latex) for each in offered]
     latex = ", ".join(dict.fromkeys(each.latex for each in readings))
-    return Reading(latex, readings[-1].unit or _unit(text[last.end :]), bool(marked))
+    # A box commits to its value, as in "so we need at least \boxed{5}".
+    bound = readings[-1].bound
+    if not bound and last not in boxes:
+        bound = _bound(text[: last.start], text[last.end :])
+    return Reading(latex, readings[-1].unit or _unit(text[last.end :]), bool(marked), bound)
+
+
+def with_units_apart(text: str) -> str:
+    """For an answer that is a plain number. Otherwise 12m may be a product."""
+    return ATTACHED_UNIT.sub(r"\1 \2", text)
+
+
+def _bound(before: str, after: str) -> str | None:
+    for kind, (leading, trailing) in BOUNDS.items():
+        if re.search(rf"(?im)(?:{leading}) ?\$?\Z", before[-CONTEXT:]):
+            return kind
+        if re.match(rf"(?im)(?: \w+)??,? ?\(?(?:{trailing})(?: [a-z]+)?(?:[.,;!)。]| ?$)", after[:CONTEXT]):
+            return kind
+    return None
 
 
 def _in_plain_notation(text: str) -> str:
     text = re.sub(r"° ?[CF]\b", "", text)
+    text = re.sub(r"[₀-₉]+", lambda base: "_{" + normalize("NFKC", base[0]) + "}", text)
     text = text.translate(PLAIN_CHARACTERS).translate(SYMBOLS)
     text = re.sub(r"<<[^<>]*>>", "", text)  # GSM8K's notes for a calculator
     text = re.sub(r"[⁻⁰¹²³⁴-⁹]+", lambda power: "^{" + normalize("NFKC", power[0]).replace("−", "-") + "}", text)
@@ -149,12 +192,19 @@ def _whole_expression(text: str) -> Reading | None:
 
 def _content(latex: str) -> Reading:
     """What a box or a pair of dollar signs holds."""
+    whole = _without_unit(latex)
+    if whole.bound:  # the "or" of "or more" lists nothing
+        return whole
     latex = re.sub(r"(?:\\q?quad|\s)*(?:\\text ?\{ ?(?:or|and) ?\}|\b(?:or|and)\b)(?:\\q?quad|\s)*", ", ", latex)
     return _without_unit(re.sub(r", ?,", ",", latex).replace("$", ""))
 
 
 def _without_unit(latex: str) -> Reading:
     latex = latex.strip().rstrip(".。").strip()
+    leading = TEXT.match(latex)
+    bound = _bound(leading[1].strip(), "") if leading else None
+    if leading and bound:
+        return Reading(latex[leading.end() :].strip(), bound=bound)
     only_text = TEXT.fullmatch(latex)
     if only_text and re.fullmatch(rf" ?-?{NUMBER}[ A-Za-z]*", only_text[1]):
         latex = only_text[1].strip()
@@ -164,9 +214,11 @@ def _without_unit(latex: str) -> Reading:
     counted = r"(?: [a-z]{3,}){1,3}| \((?=[^)]*[a-z]{3})[A-Za-z][A-Za-z -]*\)"
     measure = re.fullmatch(rf"(.*?(?:[\d}})]|\\pi)) ?({in_text})", latex, re.DOTALL)
     measure = measure or re.fullmatch(rf"(-?{NUMBER}(?:/\d+)?)({in_words}|{counted})", latex)
+    measure = measure or re.fullmatch(rf"(\d.*= ?-?{NUMBER})({in_words})", latex)  # a calculation's result
     if not measure or re.match(rf"(?i) ?(?:{IS_WRONG}|cubed|factorial)", measure[2]):
         return Reading(latex)
-    return Reading(measure[1].strip(), _unit(TEXT.sub(r"\1", measure[2])))
+    words = TEXT.sub(r"\1", measure[2])
+    return Reading(measure[1].strip(), _unit(words), bound=_bound("", words))
 
 
 def _unit(following: str) -> str | None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from grpo_lab.rewards.json_text import load_json
+from grpo_lab.rewards.json_text import load_json, one_value_each
 
 Call = dict[str, Any]
 Tools = Sequence[dict[str, Any]]
@@ -26,6 +26,10 @@ CALL_MARK = re.compile(
 # What stands around the calls, and is no part of the reply's text.
 WRAPPERS = re.compile(
     r"</tool_call>|</?atem:function_calls>|<\uff5ctool▁calls▁(?:begin|end)\uff5c>|</?\uff5cDSML\uff5c ?\w*calls>"
+)
+GEMMA_STRING_OR_KEY = re.compile(r'<\|"\|>(.*?)<\|"\|>|(?<=[{,])\s*([\w.\-]+)(?=\s*:)|"(?:[^"\\]|\\.)*+"', re.DOTALL)
+PYTHON_STRING_OR_NAME = re.compile(
+    r"""("{3}|'{3}|["'])(?:\\.|.)*?(?:\1|\Z)|(?<![\w.\-])(?P<name>[^\W\d][\w.\-]*+)(?=\s*[(=])""", re.DOTALL
 )
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 TEXT_TYPES = ("string", "str")
@@ -77,18 +81,28 @@ def plain_calls(value: Any) -> Any:
 
 def python_calls(text: str, tools: Tools = ()) -> list[Call]:
     """`f(a=1)`, or a list of such. Nothing is run. Raises ValueError for any other text."""
-    node = _python_expression(text)
+    names: dict[str, str] = {}
+
+    def legal(token: re.Match[str]) -> str:
+        """Tools have names that Python refuses, such as `get-fare` and `from`."""
+        if not token["name"]:
+            return token[0]
+        placeholder = f"_{len(names)}"
+        names[placeholder] = token["name"]
+        return placeholder
+
+    node = _python_expression(PYTHON_STRING_OR_NAME.sub(legal, text))
     nodes = node.elts if isinstance(node, ast.List | ast.Tuple) else [node]
     calls = []
     for each in nodes:
-        if not isinstance(each, ast.Call) or not isinstance(each.func, ast.Name | ast.Attribute):
+        if not isinstance(each, ast.Call) or ast.unparse(each.func) not in names:
             raise ValueError("not a call")
-        name = ast.unparse(each.func)
+        name = names[ast.unparse(each.func)]
         places = [*_parameters(name, tools), *map(str, range(len(each.args)))]
-        arguments = {place: _python_value(value) for place, value in zip(places, each.args, strict=False)}
+        arguments = [(place, _python_value(value)) for place, value in zip(places, each.args, strict=False)]
         for keyword in each.keywords:
-            arguments[str(keyword.arg)] = _python_value(keyword.value)
-        calls.append({"name": name, "arguments": arguments})
+            arguments.append((names.get(str(keyword.arg), "**"), _python_value(keyword.value)))
+        calls.append({"name": name, "arguments": one_value_each(arguments)})
     return calls
 
 
@@ -134,6 +148,12 @@ class _JsonWords(ast.NodeTransformer):
         words = {"true": True, "false": False, "null": None}
         return ast.Constant(words[node.id]) if node.id in words else node
 
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        self.generic_visit(node)
+        keys = [key and ast.dump(key) for key in node.keys]
+        one_value_each(zip(keys, map(ast.dump, node.values), strict=True))
+        return node
+
 
 def _python_value(node: ast.expr) -> Any:
     try:
@@ -175,23 +195,39 @@ def _read_python_lines(body: str, tools: Tools) -> list[Call]:
 
 
 def _read_named_json(found: dict[str, Any], tools: Tools) -> list[Call]:
-    body = found["body"] if isinstance(found["body"], str) else json.dumps(found["body"])
-    arguments = load_json(body)
+    arguments = load_json(found["body"])
     if not isinstance(arguments, dict):
         raise ValueError("the arguments are not an object")
     return [{"name": found["name"], "arguments": arguments}]
 
 
+def _read_gemma(found: dict[str, Any], tools: Tools) -> list[Call]:
+    """transformers reads this dialect too, but keeps only the last value of a repeated key."""
+
+    def quoted(token: re.Match[str]) -> str:
+        return json.dumps(token[token.lastindex]) if token.lastindex else token[0]
+
+    return _read_named_json(found | {"body": GEMMA_STRING_OR_KEY.sub(quoted, found["body"])}, tools)
+
+
+def _xml_arguments(found: dict[str, Any]) -> dict[str, str]:
+    pairs = []
+    for key, texts in found["body"].items():
+        for text in texts if isinstance(texts, list) else [texts]:  # a list, if the key was repeated
+            pairs.append((key, text))
+    return one_value_each(pairs)
+
+
 def _read_xml(found: dict[str, Any], tools: Tools) -> list[Call]:
     schemas = _parameters(found["name"], tools)
-    arguments = {key: _typed(text, schemas.get(key)) for key, text in found["body"].items()}
+    arguments = {key: _typed(text, schemas.get(key)) for key, text in _xml_arguments(found).items()}
     return [{"name": found["name"], "arguments": arguments}]
 
 
 def _read_dsml(found: dict[str, Any], tools: Tools) -> list[Call]:
     """Each value begins with the end of its tag, which says whether it is a string or JSON."""
     arguments = {}
-    for key, marked in found["body"].items():
+    for key, marked in _xml_arguments(found).items():
         is_string, _, text = marked.partition('">')
         arguments[key] = text if is_string == "true" else load_json(text)
     return [{"name": found["name"], "arguments": arguments}]
@@ -207,7 +243,8 @@ class Format(NamedTuple):
 
 def _xml(opening: str, closing: str, argument: str, read: Callable[[Any, Tools], list[Call]] = _read_xml) -> Format:
     # Looking ahead for the closing tag keeps a call that was cut off from passing for one with fewer arguments.
-    return Format(f"{opening}(?=.*?{closing})", closing, read, "xml-inline", {"tag_pattern": argument})
+    whole = f"{opening}(?=.*?{closing})"
+    return Format(whole, closing, read, "xml-inline", {"tag_pattern": argument, "merge_duplicates": True})
 
 
 NAME = r"(?P<name>[\w.\-]+)"
@@ -232,7 +269,7 @@ FORMATS = {
     ),
     "minicpm5": _xml(
         rf'<function name="{NAME}">(?=\s*(?:<param |</function>))',
-        r"</function>(?!(?:(?!<!\[CDATA\[).)*\]\]>)",  # inside CDATA it is text
+        r"</function>(?!(?:[^<\]]++|(?!<!\[CDATA\[|\]\]>).)*+\]\]>)",  # inside CDATA it is text
         r'<param name="(?P<key>[^"]+)">(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>',
     ),
     "deepseek_v4": _xml(
@@ -241,13 +278,7 @@ FORMATS = {
         rf'<{DSML}parameter name="(?P<key>[^"]+)" string="(?P<value>.*?)</{DSML}parameter>',
         _read_dsml,
     ),
-    "gemma4": Format(
-        rf"<\|tool_call>call:{NAME}",
-        r"<tool_call\|>",
-        _read_named_json,
-        "json",
-        {"string_delims": [['<|"|>', '<|"|>']], "unquoted_keys": True},
-    ),
+    "gemma4": Format(rf"<\|tool_call>call:{NAME}", r"<tool_call\|>", _read_gemma),
     "lfm2": Format(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>", python_calls),
     "olmo3": Format("<function_calls>", "</function_calls>", _read_python_lines),
     "llama3": Format(rf"<function={NAME}>(?=\s*\{{)", "</function>", _read_named_json),
