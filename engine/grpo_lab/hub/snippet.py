@@ -14,7 +14,10 @@ from grpo_lab.models.quantization import FOUR_BITS, four_bit_arguments
 WIDTH = 100
 EXACT_FOUR_BITS = """for module in model.modules():  # on some CPUs, bitsandbytes would round them again
     module.support_avx512bf16_for_cpu = False"""
-OWN_PRECISION = "    module.compute_dtype = model.dtype  # as in training, whatever type the checkpoint names"
+OWN_PRECISION = """    module.compute_dtype = model.config.dtype  # as in training, whatever types the checkpoint names
+for weight in model.parameters():
+    if not hasattr(weight, "quant_state"):
+        weight.data = weight.data.to(model.config.dtype)"""
 
 
 def reader_name(encoder: Encoder) -> str:

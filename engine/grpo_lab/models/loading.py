@@ -27,6 +27,7 @@ from grpo_lab.models.quantization import (
     EXPANDED_ON_LOAD,
     FOUR_BITS,
     WEIGHTS_SHARE,
+    cast_plain_weights,
     four_bit_arguments,
     keep_trainable,
     stored_quantization,
@@ -68,6 +69,8 @@ def load_base(
         use_safetensors=True,
         **quantizing,
     )
+    if stored == FOUR_BITS:
+        cast_plain_weights(model, dtype)
     model.requires_grad_(False).to(target)
     keep_trainable(model)
     model.generation_config = generation_settings(encoder)

@@ -49,6 +49,13 @@ def dequantised(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
+def cast_plain_weights(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """From a checkpoint in 4 bits, transformers keeps the other weights' stored type, whatever it is asked for."""
+    for weight in model.parameters():
+        if not hasattr(weight, "quant_state"):
+            weight.data = weight.data.to(dtype)
+
+
 def is_quantised(model: PreTrainedModel) -> bool:
     return getattr(model, "is_loaded_in_4bit", False)
 

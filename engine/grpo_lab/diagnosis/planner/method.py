@@ -23,6 +23,7 @@ PROMPTS_A_STEP, SAMPLES = 8, 8
 UPDATE_COST = 2.5  # a GRPO step's time over its sampling's
 
 EVALUATION_SHARE, CHECKS_SHARE, SPARE_SHARE = 0.15, 0.1, 0.03  # of the time
+USUAL_CHECKS = 8
 FEWEST_TESTED, MOST_TESTED, MOST_VALIDATED = 100, 2000, 200
 
 
@@ -113,7 +114,7 @@ def _plan_held_out(draft: Draft, facts: RowFacts | None, look: Look | None) -> f
         budget = 60 * (config.train.max_minutes or DEFAULT_MINUTES)
         each = 2 * look.problem_seconds  # the base, and the trained model
         tested = _within(budget * EVALUATION_SHARE / each, FEWEST_TESTED, MOST_TESTED)
-        validated = _within(budget * CHECKS_SHARE / 8 / look.problem_seconds, FEWEST_TESTED, MOST_VALIDATED)
+        validated = _within(budget * CHECKS_SHARE / USUAL_CHECKS / look.problem_seconds, FEWEST_TESTED, MOST_VALIDATED)
         draft.choose({"eval.episodes": tested, "eval.validation_episodes": validated})
         settings = draft.config().eval
         tested = min(settings.episodes, _at_most(look.test_size))

@@ -14,6 +14,7 @@ from grpo_lab.runs.status import Progress, duration
 from grpo_lab.runs.store import RunStore
 
 __all__ = ["Plan", "PlanLine", "make_plan"]
+INDENT = 13
 
 
 class Plan(NamedTuple):
@@ -24,9 +25,9 @@ class Plan(NamedTuple):
     is_final: bool
 
     def __str__(self) -> str:
-        lines = [f"{line.topic}: {line.choice}. {line.reason}" for line in self.lines]
+        lines = [f"{line.topic + ':':{INDENT}}{line.choice}\n{'':{INDENT}}{line.reason}" for line in self.lines]
         if self.projected_seconds is not None:
-            lines.append(f"Projected time: {duration(self.projected_seconds)}.")
+            lines.append(f"{'Projected:':{INDENT}}{duration(self.projected_seconds)}")
         return "\n".join(lines)
 
 
