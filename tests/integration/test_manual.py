@@ -77,7 +77,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 @pytest.mark.parametrize("words", command_lines(), ids=" ".join)
 def test_every_command_line_is_understood(words):
     options = parser().parse_args(words)
-    if words[0] == "train" and not options.source.endswith(".toml"):
+    if words[0] == "train" and not options.source.endswith((".toml", ".xlsx")):
         assert load_config(options.source, options.overrides) != load_config(options.source)
 
 
