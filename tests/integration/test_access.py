@@ -50,8 +50,7 @@ def test_the_password_closes_every_route_stays_out_of_child_processes_and_has_fe
             for method in methods
             if client.request(method, re.sub(r"{\w+}", "x", path)).status_code != 401
         }
-        login_page = {"/", "/theme.css", "/favicon.ico", "/assets/{path}", "/static/{path}", "/svelte/{path}"}
-        assert reached == login_page | {"/login", LAUNCH_ROUTE}
+        assert reached == {"/", "/login", LAUNCH_ROUTE}
         assert owner.http.get("config", headers={"Origin": "https://example.com"}).status_code == 401
 
         owner.fire("Try an environment prompt", "click", {"Run": run.id})

@@ -6,19 +6,20 @@ Starting a run means running code, so the whole of the main page is for its owne
 import os
 import secrets
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from starlette.middleware import Middleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from grpo_lab.runs.store import RunStore
 from grpo_lab_ui.web.visitors.identity import is_owner, on_a_space, signed_in_user, visitor_key
 from grpo_lab_ui.web.visitors.page import serving_visitors
-from grpo_lab_ui.web.visitors.requests import PAGE_FILES, VISITORS_PATH, RateLimit, VisitorRequests
+from grpo_lab_ui.web.visitors.requests import VISITORS_PATH, RateLimit, VisitorRequests
 
 LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 OWNER = "owner"
@@ -26,6 +27,7 @@ PASSWORD_HEADER = "X-GRPO-Lab-Password"
 GUESSES_PER_MINUTE = 10
 LAUNCH_ROUTE = "/gradio_api/startup-events"  # Gradio calls it once, without signing in
 SIGN_IN_ROUTES = ("/login/huggingface", "/login/callback", "/logout")
+SIGN_IN_PAGE = Path(__file__).parent / "static" / "sign_in.html"
 
 
 def protect(page: gr.Blocks, store: RunStore, host: str, share: bool) -> dict[str, Any]:
@@ -42,7 +44,13 @@ def protect(page: gr.Blocks, store: RunStore, host: str, share: bool) -> dict[st
     else:
         password = secrets.token_urlsafe(12)
         print(f"Sign in as {OWNER} with the password {password}", flush=True)
-    return _guarded(Password()) | {"auth": (OWNER, password), "auth_message": f"GRPO Lab. The username is {OWNER}."}
+    return _guarded(Password()) | {"auth": (OWNER, password)}
+
+
+def add_sign_out(page: gr.Blocks) -> None:
+    """For the password's sign-in, and for this browser alone."""
+    with page:
+        gr.HTML('<a href="logout?all_session=false">Sign out</a>', elem_id="sign-out")
 
 
 def _guarded(policy: "AccessRule", **app_arguments: Any) -> dict[str, Any]:
@@ -96,7 +104,10 @@ class OwnPagesOnly(AccessRule):
 
 
 class Password(AccessRule):
-    """Gradio's login, which by itself leaves some routes open and allows any number of guesses."""
+    """Gradio's login, which by itself leaves some routes open and allows any number of guesses.
+
+    Its form would tell an owner who is locked out that the password is wrong, so the form is our own.
+    """
 
     def __init__(self) -> None:
         self.guesses = RateLimit(GUESSES_PER_MINUTE, in_all=10 * GUESSES_PER_MINUTE)
@@ -108,8 +119,9 @@ class Password(AccessRule):
         if path == "/login":
             address = request.client.host if request.client else ""
             return None if self.guesses.take(address) else _too_many_guesses()
-        is_login_page = request.method in ("GET", "HEAD") and (path == LAUNCH_ROUTE or PAGE_FILES.fullmatch(path))
-        return None if is_login_page else _sign_in_first()
+        if path == "/" and request.method in ("GET", "HEAD"):
+            return HTMLResponse(SIGN_IN_PAGE.read_text(encoding="utf-8"), headers={"Cache-Control": "no-store"})
+        return None if (request.method, path) == ("GET", LAUNCH_ROUTE) else _sign_in_first()
 
 
 class SpaceSignIn(AccessRule):

@@ -16,7 +16,7 @@ from grpo_lab.runs.store import RunStore
 from grpo_lab.space.status import this_space
 from grpo_lab.space.supervisor import Supervisor
 from grpo_lab_ui.web import space_panel
-from grpo_lab_ui.web.access import LOOPBACK, protect
+from grpo_lab_ui.web.access import LOOPBACK, add_sign_out, protect
 from grpo_lab_ui.web.page import build_page
 
 THEME = gr.themes.Default(
@@ -32,11 +32,14 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
     page = build_page(store, inference)
     if space:
         space_panel.add_backup_line(page, store, space)
+    protection = protect(page, store, host, share)
+    if "auth" in protection:
+        add_sign_out(page)
     try:
         _, url, _ = page.launch(
             server_name=host,
             server_port=port,
-            **protect(page, store, host, share),
+            **protection,
             max_file_size=MAX_BYTES,
             inbrowser=open_browser,
             prevent_thread_lock=True,
