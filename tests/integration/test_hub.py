@@ -68,6 +68,19 @@ def test_a_private_push_never_lands_in_a_public_repository(finished_run, hub):
     assert not hub.repos["tester/open"].files
 
 
+def test_a_private_repository_goes_public_only_with_consent_and_a_push_that_went_through(finished_run, hub):
+    repo = hub.repos["tester/closed"] = Repo(private=True)
+    with pytest.raises(client.NeedsConsent, match="makes it public"):
+        push_run(finished_run, "closed", private=False, token=TOKEN)
+    hub.refuse_commits = True
+    with pytest.raises(WorkError):
+        push_run(finished_run, "closed", private=False, token=TOKEN, replace=True)
+    assert repo.private
+    hub.refuse_commits = False
+    push_run(finished_run, "closed", private=False, token=TOKEN, replace=True)
+    assert repo.commits and not repo.private
+
+
 def test_a_failed_push_of_a_run_on_a_local_model_can_be_repeated(finished_run, hub):
     hub.refuse_commits = True
     with pytest.raises(WorkError, match="500: Storage is down"):
@@ -92,6 +105,8 @@ def test_pushing_over_something_else_asks_first(cli, run, hub, monkeypatch):
     answering(monkeypatch, "n")
     cli("push", run.id, "taken")  # a later step of the same run needs no consent
     assert b"for 4 GRPO steps" in repo.files["README.md"]
+    assert "Nothing was changed" in cli("push", run.id, "taken", "--checkpoint", "2", code=2)
+    answering(monkeypatch, "n")
     assert f"step 4 of run {run.id}, not merged" in cli("push", run.id, "taken", "--merged", code=2)
     cli("push", run.id, "taken", "--merged", "--yes")
     assert "model.safetensors" in repo.files and "adapter_config.json" not in repo.files

@@ -208,6 +208,10 @@ class Handler(BaseHTTPRequestHandler):
             del values[request["key"]]
         self.answer({key: {"value": value} if kind == "variables" else {} for key, value in values.items()})
 
+    def set_visibility(self, repo):
+        repo.private = json.loads(self.body)["visibility"] == "private"
+        self.answer({})
+
     def visit(self, repo):
         repo.visits += 1
         self.answer({})
@@ -222,6 +226,7 @@ ROUTES = {
     "/api/spaces/hardware": Handler.offers,
     rf"/api/spaces/{REPO}/(?P<action>runtime|hardware|sleeptime|pause)": Handler.runtime,
     rf"/api/spaces/{REPO}/(?P<kind>secrets|variables)": Handler.settings,
+    rf"/api/models/{REPO}/settings": Handler.set_visibility,
     rf"/running/{REPO}": Handler.visit,
     rf"/api/{KIND}/{REPO}/super-squash/main": Handler.squash,
     rf"/api/{KIND}/{REPO}(?:/revision/(?P<revision>\w+))?": Handler.info,
