@@ -16,7 +16,7 @@ from grpo_lab.runs import log_tail, rollout_log
 from grpo_lab.runs.curves import charts_of, overlaid_charts
 from grpo_lab.runs.log_tail import read_columns
 from grpo_lab.runs.rollout_log import step_rollouts
-from grpo_lab.runs.sweeps import differing_settings, sweep
+from grpo_lab.runs.sweeps import differing_settings, sweep, with_sweeps_in_order
 from tests.support.tiny import dataset_config, tiny_config, write_questions
 
 
@@ -34,6 +34,7 @@ def test_a_sweep_is_every_combination_and_one_bad_value_queues_nothing(model, st
     configs = sweep(tiny_config(model), ["train.beta=0,0.1,0", "seed=1, 2"])
     runs = store.create_all(configs)
     assert store.queue() == runs and runs[1].status().name == "train.beta=0 seed=2"
+    assert with_sweeps_in_order(store.runs()) == runs
     assert differing_settings([run.config for run in runs]) == {"seed": [1, 2, 1, 2], "train.beta": [0, 0, 0.1, 0.1]}
     for lists, message in (
         (["train.beta=0,-1"], "train.beta"),

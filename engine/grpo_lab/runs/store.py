@@ -24,6 +24,7 @@ from grpo_lab.runs.inputs import copy_inputs
 from grpo_lab.runs.lineage import record_ancestors
 from grpo_lab.runs.run import FORMAT_VERSION, Run
 from grpo_lab.runs.status import ACTIVE, Status
+from grpo_lab.runs.sweeps import record_sweep
 
 PUBLISHED_FILE = "published.txt"
 _RUN_ID = re.compile(r"\w[\w-]{0,99}", re.ASCII)
@@ -47,7 +48,9 @@ class RunStore:
     def create_all(self, configs: Mapping[str, RunConfig]) -> list[Run]:
         """A run for each, with its key as its name. One bad config stops them all."""
         validated = {name: self._validated(config) for name, config in configs.items()}
-        return [self._add(config, name) for name, config in validated.items()]
+        runs = [self._add(config, name) for name, config in validated.items()]
+        record_sweep(runs)
+        return runs
 
     def with_runs_adapter(self, config: RunConfig) -> RunConfig:
         """`adapter` may be RUN or RUN:CHECKPOINT. A later stage then goes on from that run's difficulty."""

@@ -8,10 +8,12 @@ from typing import Any
 from grpo_lab.config.loading import INPUT_KEYS, override, settings_of, with_paths
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.core.errors import InputError
+from grpo_lab.core.files import write_text
 from grpo_lab.runs.inputs import name_by_content
-from grpo_lab.runs.run import MAX_NAME_LENGTH
+from grpo_lab.runs.run import MAX_NAME_LENGTH, Run
 
 MAX_RUNS = 100
+SWEEP_FILE = "sweep.txt"
 
 
 def sweep(config: RunConfig, lists: Sequence[str]) -> dict[str, RunConfig]:
@@ -31,6 +33,32 @@ def sweep(config: RunConfig, lists: Sequence[str]) -> dict[str, RunConfig]:
         name = " ".join(changes)
         configs[name if len(name) <= MAX_NAME_LENGTH else f"{number} of {count}"] = override(config, changes)
     return configs
+
+
+def record_sweep(runs: Sequence[Run]) -> None:
+    """Each of several runs that were queued together lists them all, in their order."""
+    if len(runs) > 1:
+        for run in runs:
+            write_text(run.folder / SWEEP_FILE, "".join(f"{each.id}\n" for each in runs))
+
+
+def sweep_ids(run: Run) -> list[str]:
+    """With any that have since been deleted. A run that was queued alone is the only one of its sweep."""
+    try:
+        ids = (run.folder / SWEEP_FILE).read_text(encoding="utf-8", errors="replace").split()
+    except FileNotFoundError:
+        return [run.id]
+    return ids if run.id in ids else [run.id]  # a folder may have been copied under another name
+
+
+def with_sweeps_in_order(runs: Sequence[Run]) -> list[Run]:
+    """Each sweep comes whole and in its own order, at the place of the first of its runs."""
+    unplaced = {run.id: run for run in runs}
+    ordered = []
+    for run in runs:
+        if run.id in unplaced:
+            ordered += [unplaced.pop(run_id) for run_id in sweep_ids(run) if run_id in unplaced]
+    return ordered
 
 
 def differing_settings(configs: Sequence[RunConfig]) -> dict[str, list[Any]]:

@@ -15,6 +15,7 @@ from grpo_lab.inference.client import Inference
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.status import phase_and_count
 from grpo_lab.runs.store import RunStore
+from grpo_lab.runs.sweeps import with_sweeps_in_order
 from grpo_lab_ui.web.markup import Html, join, tag
 from grpo_lab_ui.web.visitors.identity import has_sign_in
 
@@ -126,7 +127,7 @@ def lay_out(
 
 
 def run_choices(store: RunStore) -> list[tuple[str, str]]:
-    return [(run.label(), run.id) for run in store.runs()]
+    return [(run.label(), run.id) for run in with_sweeps_in_order(store.runs())]
 
 
 def _heading(queue: list[Run]) -> Html:
