@@ -224,9 +224,7 @@ def test_upload_a_csv_pick_a_layer_write_another_try_both_and_train(browser, mod
         page.get_by_label("Weight of brevity").fill("2")
         page.get_by_label("Reward bench").fill(f"{asked + 1:03}\n{asked + 1}")
         press(page, "Score these")
-        expect(page.locator("#bench tbody tr").first.locator("td")).to_have_text(
-            [f"{asked + 1:03}", "+0.71", "0.40", "1.00", "-0.30"]
-        )
+        expect(page.locator("#bench tbody tr").first.locator("b")).to_have_text(["+1.00", "-0.60", "0.40"])
         press(page, "Sample from the model and score")
         expect(page.locator("#bench tbody tr")).to_have_count(8)
 

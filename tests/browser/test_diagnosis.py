@@ -29,7 +29,7 @@ def test_check_apply_a_remedy_and_queue_two_seeds(browser, model, store):
         page.get_by_label("Seeds").fill("3, 4")
         press(page, "Start training")
         expect(page.locator("#runs-table .state.finished")).to_have_count(2)
-        expect(page.locator("#differences tbody tr")).to_have_text([re.compile("seed(34|43)")])
+        expect(page.locator("#differences tbody tr")).to_have_text(["Seed34"])
         expect(page.locator("#overlay [data-key=reward] .legendtext")).to_have_count(2)
         assert {run.config.sampling.max_completion_length for run in store.runs()} == {8}
 

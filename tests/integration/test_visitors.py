@@ -135,6 +135,7 @@ def test_no_handler_of_the_visitors_page_tells_or_changes_anything_whatever_it_i
     private, told = space.private, client.http.get("").text
     cases = [(space.shown, name) for name in ("start", private.id, f"adapter:{private.final_adapter}")]
     for run, name in [*cases, (private, "start"), (space.coded, "base")]:
+        client.reload()
         values = dict.fromkeys(texts, name) | {"Run": run.id, "From run": run.id, "Reply tokens": 2}
         answers = json.dumps([client.messages(handler, values) for handler in client.handlers])
         assert run != private or not re.search("Trained:|Start of GRPO|Did it improve", answers)

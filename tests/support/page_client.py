@@ -9,10 +9,13 @@ import httpx
 class PageClient:
     def __init__(self, url, headers=None):
         self.http = httpx.Client(base_url=url, headers=headers, timeout=300, verify=False)  # no TLS: skip its set-up
-        self.session = secrets.token_hex(8)
+        self.reload()
         config = self.http.get("config").raise_for_status().json()
         self.components = {each["id"]: each for each in config["components"]}
         self.handlers = [each for each in config["dependencies"] if each["backend_fn"]]
+
+    def reload(self):
+        self.session = secrets.token_hex(8)
 
     def handler(self, name, event):
         """By the name of a component that sets it off."""
@@ -55,5 +58,6 @@ class PageClient:
         return self.fire("Send to both", "click", who | {"Message": message} | (values or {}))
 
     def play(self, run_id, left, values=None):
+        self.reload()  # a tab does nothing for a run other than the one that it shows
         who = {"Run": run_id, "From run": run_id, "Left player": left, "Right player": "trained"}
         return self.fire("Step", "click", who | (values or {}))

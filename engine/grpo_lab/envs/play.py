@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from grpo_lab.envs.contract import Episode
 
+MOVE_WAS_REPLACED = "move_was_replaced"  # a fact of an Outcome, in a game that plays another move for an illegal one
+
 
 class Control(NamedTuple):
     name: str
@@ -20,6 +22,7 @@ class Move(NamedTuple):
     label: str
     reply: str
     controls: Sequence[Control] = ()
+    other_names: Sequence[str] = ()  # a move without controls can be typed as its label, or as one of these
 
 
 @runtime_checkable
@@ -44,3 +47,13 @@ def moves_of(episode: Episode) -> Sequence[Move]:
     if isinstance(episode, HasMoves) and callable(episode.moves):  # a game may well keep a list of that name
         return episode.moves()
     return ()
+
+
+def reply_meant(typed: str, moves: Sequence[Move]) -> str:
+    """The reply of the move that `typed` names, or else `typed` itself."""
+    name = typed.strip()
+    plain = [move for move in moves if not move.controls]
+    named = [move for move in plain if name in (move.label, *move.other_names)]
+    if not named:  # case comes second, as it can tell two moves apart: bxc3 and Bxc3
+        named = [move for move in plain if name.casefold() in map(str.casefold, (move.label, *move.other_names))]
+    return named[0].reply if len(named) == 1 else typed

@@ -142,7 +142,7 @@ def _play(task: Task, request: PlayRequest, training: bool, send: Send) -> None:
     collect(task, [Problem(seed, request.history)], actor, seed=seed, horizon=steps, watch=watch)
 
 
-def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str, Any], list[str], str | None]:
+def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str, Any], dict[str, float], str | None]:
     config, typed = task.config, iter(request.completions)
     problem = task.env.problem("train", request.number % task.env.train_size)
     if request.completions:
@@ -159,7 +159,7 @@ def _bench(task: Task, request: BenchRequest, training: bool) -> tuple[dict[str,
         advantages([group], task.weights, config.train.scale_rewards)[0].tolist() if samples > 1 else [0.0]
     )
     with closing(task.env.replay(problem)) as episode:
-        return group_record(group, group_advantages, task.weights), list(task.weights), as_text(episode.answer) or None
+        return group_record(group, group_advantages, task.weights), task.weights, as_text(episode.answer) or None
 
 
 def _actor(task: Task, player: ModelChoice | Scripted | Reply, greedy: bool, training: bool) -> Actor:

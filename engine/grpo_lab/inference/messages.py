@@ -57,7 +57,7 @@ class PreviewRequest(NamedTuple):
 
 
 class BenchRequest(NamedTuple):
-    """Streams one scored group, with the layers' names and the row's answer."""
+    """Streams one scored group, with the layers' weights and the row's answer."""
 
     config: RunConfig
     number: int  # of a training problem

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,19 +14,21 @@ from grpo_lab.runs.run import Run
 
 MAX_POINTS = 600
 SMOOTHED_POINTS = 25
-PLAIN_COLOUR = "#6366f1"
-HELD_OUT_COLOUR = "#ca9a04"
+WARM_START_STEP = "Warm-start step"
+TRAINED_COLOUR = "#6366f1"
+START_COLOUR = "#ca9a04"
+HELD_OUT_COLOUR = "#d946ef"
 LAYER_COLOURS = (
     "#22a06b",
     "#c084fc",
     "#f97316",
     "#0ea5e9",
-    "#8b8f98",
-    "#e11d74",
-    "#ca9a04",
-    "#14b8a6",
-    "#a16207",
-    "#3b5bdb",
+    "#dc2626",
+    "#84cc16",
+    "#f9a8d4",
+    "#0e7490",
+    "#92571c",
+    "#facc15",
 )
 PLAIN_CHARTS = {
     "entropy": "Entropy (nats a token)",
@@ -63,10 +66,12 @@ def layer_colours(layers: list[str]) -> dict[str, str]:
 
 def charts_of(run: Run) -> list[Chart]:
     """Reward first: it is what GRPO optimises, and the loss says little."""
-    log, warm = read_columns(run.metrics_log()), read_columns(run.metrics_log("warm_start"))
+    log = read_columns(run.metrics_log())
     charts = _grpo_charts(run, log) if log.rows else []
-    if warm.rows:
-        charts.append(Chart("warm_start", "Warm-start loss", [_curve(warm, "loss", "loss")], "Warm-start step"))
+    warm = _warm_start_loss(run, "training", START_COLOUR)
+    if warm:
+        checks = _checks(run.warm_start_validation_log, "loss", "validation")
+        charts.append(Chart("warm_start", "Warm-start loss", [*warm, *checks], WARM_START_STEP))
     return charts
 
 
@@ -80,8 +85,14 @@ def overlaid_charts(runs: Mapping[str, Run]) -> list[Chart]:
     for key, title in titles.items():
         curves = [_curve(log, key, label, colours[label]) for label, log in logs.items() if log.has(key)]
         charts.append(Chart(key, title, curves))
-    held_out = [curve for label, run in runs.items() for curve in _validation(run, label, colours[label])]
+    held_out, warm, warm_held_out = [], [], []
+    for label, run in runs.items():
+        held_out += _checks(run.validation_log, "reward", label, colours[label])
+        warm += _warm_start_loss(run, label, colours[label])
+        warm_held_out += _checks(run.warm_start_validation_log, "loss", label, colours[label])
     charts.insert(1, Chart("validation", "Validation reward", held_out))
+    charts.append(Chart("warm_start_validation", "Warm-start validation loss", warm_held_out, WARM_START_STEP))
+    charts.append(Chart("warm_start", "Warm-start loss", warm, WARM_START_STEP))
     return [chart for chart in charts if chart.curves]
 
 
@@ -97,9 +108,10 @@ def _grpo_charts(run: Run, log: Columns) -> list[Chart]:
                 curves.append(_curve(log, key, name, colours[name], weight if weighted else 1.0))
         return curves
 
+    checks = _checks(run.validation_log, "reward", "validation")
     missing = [curve for curve in by_layer("missing") if log.mean(f"rewards/{curve.name}/missing")]
     charts = [
-        Chart("reward", "Total reward", [_curve(log, "reward", "training"), *_validation(run, "validation")]),
+        Chart("reward", "Total reward", [_curve(log, "reward", "training"), *checks]),
         Chart("weighted", "Reward layers, weighted", by_layer("weighted") or by_layer("mean", weighted=True)),
         Chart("share", "Who steers: share of the advantage", by_layer("advantage_share")),
         Chart("raw", "Reward layers, raw", by_layer("mean")),
@@ -136,12 +148,17 @@ def _marks(run: Run) -> list[tuple[float, str]]:
     return list(marks.items())
 
 
-def _validation(run: Run, name: str, colour: str = HELD_OUT_COLOUR) -> list[Curve]:
-    log = read_columns(run.validation_log)
-    return [_curve(log, "reward", name, colour)._replace(smooth=None)] if log.rows else []
+def _warm_start_loss(run: Run, name: str, colour: str) -> list[Curve]:
+    log = read_columns(run.metrics_log("warm_start"))
+    return [_curve(log, "loss", name, colour)] if log.rows else []
 
 
-def _curve(log: Columns, column: str, name: str, colour: str = PLAIN_COLOUR, scale: float = 1.0) -> Curve:
+def _checks(validation_log: Path, column: str, name: str, colour: str = HELD_OUT_COLOUR) -> list[Curve]:
+    log = read_columns(validation_log)
+    return [_curve(log, column, name, colour)._replace(smooth=None)] if log.rows else []
+
+
+def _curve(log: Columns, column: str, name: str, colour: str = TRAINED_COLOUR, scale: float = 1.0) -> Curve:
     stride = math.ceil(log.rows / MAX_POINTS)
     kept = np.arange((log.rows - 1) % stride, log.rows, stride)  # ends on the newest step
     reach = max(1, min(log.rows // 8, SMOOTHED_POINTS * stride) // 2)

@@ -27,7 +27,8 @@ HELP = {
     "groups/resampled": "Drawn in place of groups with no signal.",
     "completions/clipped_ratio": "Replies cut off at the length limit.",
     "grad_norm": "The size of each update, before clipping.",
-    "warm_start": "Imitating demonstrations, before GRPO.",
+    "warm_start": "Supervised tuning on demonstrations. Lower is better.",
+    "warm_start_validation": "On problems that training never sees. Lower is better.",
 }
 
 

@@ -10,6 +10,7 @@ import gradio as gr
 
 from grpo_lab.core.errors import LabError
 from grpo_lab_ui.web.context import Context
+from grpo_lab_ui.web.form.labels import in_page_words
 
 SAVE = """(file) => {
   if (file) Object.assign(document.createElement("a"), {href: file.url, download: file.orig_name}).click();
@@ -25,7 +26,7 @@ def download_button(label: str, write: Callable[[dict[Any, Any], Path], Path], i
             try:
                 yield str(write(values, Path(folder)))  # Gradio has copied it by the time that this resumes
             except LabError as error:
-                gr.Warning(escape(str(error)))
+                gr.Warning(escape(in_page_words(error)))
                 yield None
 
     button.click(make, inputs, file, **Context.QUIET).success(None, file, js=SAVE)

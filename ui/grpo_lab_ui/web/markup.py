@@ -1,12 +1,24 @@
 """Small pieces of HTML. Text from people and models is escaped here, and stays text."""
 
+import re
 from collections.abc import Sequence
 from html import escape
 
-from grpo_lab.runs.curves import layer_colours
+from grpo_lab.runs.curves import START_COLOUR, TRAINED_COLOUR, layer_colours
 
-POLICY_COLOURS = {"base": "#8b8f98", "start": "#ca9a04", "trained": "#6366f1", "you": "#e11d74"}
-SCRIPTED_COLOUR = "#14b8a6"
+# No reward layer has any of these.
+POLICY_COLOURS = {
+    "base": "#8b8f98",
+    "start": START_COLOUR,
+    **dict.fromkeys(("trained", "recommended", "best", "step"), TRAINED_COLOUR),
+    "you": "#e11d74",
+    "constant": "#b8a58c",
+    "random": "#7fa6c9",
+    "heuristic": "#14b8a6",
+    "oracle": "#15803d",
+    "exploit": "#b45353",
+}
+OTHER_POLICY_COLOUR = "#9d6bb5"
 
 
 class Html(str):
@@ -27,10 +39,10 @@ def note(text: str, kind: str = "empty") -> Html:
     return tag("div", text, css=f"note {kind}")
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Html:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], css: str = "") -> Html:
     head = tag("tr", *(tag("th", cell) for cell in header))
     body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), css="lab-table")
+    return tag("div", tag("table", tag("thead", head), tag("tbody", *body)), css=f"lab-table {css}".strip())
 
 
 def swatch(label: str, colour: str) -> Html:
@@ -45,9 +57,14 @@ def layer_labels(layers: Sequence[str]) -> list[Html]:
     ]
 
 
+def policy_colour(label: str) -> str:
+    """A label's first word says what kind of policy it is, in Evaluate's names and in Chat's and Play's alike."""
+    kind = re.split(r"[\s:/]", label.removeprefix("Scripted: "))[0]
+    return POLICY_COLOURS.get(kind.lower(), OTHER_POLICY_COLOUR)
+
+
 def policy_label(label: str) -> Html:
-    """A label's first word says what kind of policy it is."""
-    return swatch(label, POLICY_COLOURS.get(label.split()[0].strip(":").lower(), SCRIPTED_COLOUR))
+    return swatch(label, policy_colour(label))
 
 
 def reply_cell(text: str, finished: bool) -> Html:

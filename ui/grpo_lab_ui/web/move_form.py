@@ -6,8 +6,10 @@ from typing import Any
 import gradio as gr
 
 from grpo_lab.envs.play import Move
+from grpo_lab_ui.web.markup import note
 
 MOST_CONTROLS = 4
+WAITING = note("It is the other side’s turn. Step plays it, and then your moves are offered here.", "plain")
 
 
 class MoveForm:
@@ -22,23 +24,24 @@ class MoveForm:
                 ]
         self.reply = gr.Textbox("", label=f"Your reply ({side})", visible=False, max_lines=4)
         self.play = gr.Button("Play it", variant="primary", visible=False)
+        self.waiting = gr.HTML(WAITING, visible=False)
         self.offered = gr.State([])
-        self.outputs = [self.panel, self.move, *self.controls, self.reply, self.play, self.offered]
         wiring = {"trigger_mode": "always_last", **quiet}
         self.move.select(self._choose, [self.offered, self.move], [*self.controls, self.reply], **wiring)
         triggers = [event for control in self.controls for event in (control.select, control.change)]
         gr.on(triggers, self._write, [self.offered, self.move, self.reply, *self.controls], self.reply, **wiring)
 
-    def offering(self, moves: Sequence[Move], hint: str, is_person: bool) -> dict[Any, Any]:
-        """With no move chosen, so that the order of the list gives nothing away."""
+    def offering(self, moves: Sequence[Move], hint: str, is_to_move: bool, is_waiting: bool) -> dict[Any, Any]:
+        """With no move chosen, so that the order of the list gives nothing away. Both flags are of a person."""
         return {
-            self.panel: gr.update(visible=is_person and bool(moves)),
+            self.panel: gr.update(visible=is_to_move and bool(moves)),
             self.move: gr.update(choices=[move.label for move in moves], value=None),
             **{control: gr.update(visible=False) for control in self.controls},
             self.reply: gr.update(
-                visible=is_person, value="", info="The form writes it, or type it." if moves else hint
+                visible=is_to_move, value="", info="The form writes it, or type it." if moves else hint
             ),
-            self.play: gr.update(visible=is_person),
+            self.play: gr.update(visible=is_to_move),
+            self.waiting: gr.update(visible=is_waiting),
             self.offered: list(moves),
         }
 

@@ -8,6 +8,7 @@ from grpo_lab.inference.client import Inference
 from grpo_lab.runs.store import RunStore
 from grpo_lab_ui.web.api import add_endpoints
 from grpo_lab_ui.web.context import Page, lay_out, run_choices
+from grpo_lab_ui.web.selection import leave_runs_that_go
 from grpo_lab_ui.web.tabs import chat, evaluate, monitor, play, predict, publish, runs, train
 from grpo_lab_ui.web.visitors.identity import has_sign_in
 
@@ -37,6 +38,7 @@ def build_page(store: RunStore, inference: Inference) -> gr.Blocks:
             sign_in.render()
         add_endpoints(store, inference)  # first, as a handler of the same name would take theirs
         context = lay_out(TABS, store, inference)
+        leave_runs_that_go(context)
 
         def open_page(request: gr.Request) -> tuple[Any, Any]:
             """At the run and the tab that the address names, or else at what is in progress."""

@@ -1,42 +1,59 @@
 """A run's status, findings, preflight and groups as HTML."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from grpo_lab.diagnosis.findings import Finding, as_overrides
+from grpo_lab.diagnosis.findings import Finding
 from grpo_lab.diagnosis.preflight import Preflight
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.status import Status, duration, pace, phase_and_count
+from grpo_lab_ui.web.form.labels import changes_in_page_words, in_page_words
 from grpo_lab_ui.web.markup import Html, join, layer_labels, note, prompt_box, reply_cell, score_cell, table, tag
+from grpo_lab_ui.web.reward_parts import RewardParts
+from grpo_lab_ui.web.run_words import recommendation, steps_taken
 from grpo_lab_ui.wording import preflight_facts, preflight_layers
+
+SIGNS_OF_AN_EARLY_END = ("stopped itself", "wound down", "The time budget")  # in a status's notes
 
 
 def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
-    progress, running = status.progress, status.state == "running"
-    headline = phase_and_count(progress)
-    if status.state == "queued":
-        headline = f"Waiting for {runs_ahead} earlier run{'s' * (runs_ahead > 1)}" if runs_ahead else "About to start"
-    elif running and run.stop_requested:
-        headline += " · stopping after this step"
-    elif status.state == "failed":
-        headline = f"In this phase: {headline}"
-    elif status.state == "finished":
-        took = f" in {duration(status.seconds_spent)}" if status.seconds_spent else ""
-        headline = f"{run.steps_done():,} GRPO steps{took}. Look closer in Evaluate, Chat and Play."
-    parts = [tag("p", tag("span", status.state, css=f"state {status.state}"), tag("strong", headline))]
-    if running:
-        parts += [
-            tag("div", tag("div", style=f"width:{progress.share:.1%}"), css="bar"),
-            tag("p", " · ".join(pace(progress))),
-        ]
-    no_kl = [] if run.config.train.beta else ["no KL curve, as β is 0"]
-    parts.append(tag("p", " · ".join([run.config.model, *status.setup.values(), *no_kl]), css="muted"))
-    if status.notes:
-        parts.append(tag("p", " ".join(status.notes), css="muted"))
+    config, state = run.config, status.state
+    parts = [tag("p", tag("span", state, css=f"state {state}"), tag("strong", _headline(run, status, runs_ahead)))]
+    if state == "running":
+        parts.append(tag("div", tag("div", style=f"width:{status.progress.share:.1%}"), css="bar"))
+        parts.append(tag("p", " · ".join(pace(status.progress))))
     if status.failure:
-        parts.append(note(f"{status.failure.cause}\n{status.failure.remedy}", "bad"))
-    if status.state == "failed":
-        parts.append(prompt_box(run.log_ending()))
+        parts.append(note(in_page_words(f"{status.failure.cause}\n{status.failure.remedy}", config.env.name), "bad"))
+    other_notes = []
+    for text in status.notes:
+        worded = in_page_words(text, config.env.name)
+        if any(sign in text for sign in SIGNS_OF_AN_EARLY_END):
+            parts.append(tag("div", worded, css="finding early-end"))
+        else:
+            other_notes.append(worded)
+    if state == "finished":
+        parts.append(tag("p", recommendation(run), " Look closer in Evaluate, Chat and Play."))
+    no_kl = ["no KL curve, as β is 0"] if run.steps_done() and not config.train.beta else []
+    parts.append(tag("p", " · ".join([config.model, *status.setup.values(), *no_kl]), css="muted"))
+    if other_notes:
+        parts.append(tag("p", " ".join(other_notes), css="muted"))
+    if state == "failed" and run.log_ending():
+        parts.append(tag("details", tag("summary", "The end of its log", css="muted"), prompt_box(run.log_ending())))
     return tag("div", *parts, css="card")
+
+
+def _headline(run: Run, status: Status, runs_ahead: int) -> str:
+    phase = phase_and_count(status.progress)
+    if status.state == "queued":
+        return f"Waiting for {runs_ahead} earlier run{'s' * (runs_ahead > 1)}" if runs_ahead else "About to start"
+    if status.state == "running" and run.stop_requested:
+        return f"{phase} · stopping after this step"
+    if status.state == "failed":
+        return f"In this phase: {phase}"
+    if status.state == "finished":
+        took = f" in {duration(status.seconds_spent)}" if status.seconds_spent else ""
+        return f"{steps_taken(run, run.steps_done())}{took}"
+    return phase
 
 
 def findings_view(findings: list[Finding]) -> Html:
@@ -44,8 +61,9 @@ def findings_view(findings: list[Finding]) -> Html:
 
 
 def _finding_view(finding: Finding) -> Html:
-    changes = [tag("code", text) for text in as_overrides(finding.changes)]
-    parts = (tag("strong", finding.title), tag("p", finding.evidence), tag("p", finding.remedy, *changes))
+    changes = [tag("code", text) for text in changes_in_page_words(finding.changes)]
+    remedy = tag("p", in_page_words(finding.remedy), *changes)
+    parts = (tag("strong", finding.title), tag("p", finding.evidence), remedy)
     return tag("div", *parts, css="finding")
 
 
@@ -73,16 +91,16 @@ def _turn_cell(turn: dict[str, Any]) -> Html:
     )
 
 
-def group_view(group: dict[str, Any], layers: list[str]) -> Html:
+def group_view(group: dict[str, Any], weights: Mapping[str, float]) -> Html:
     """Best first, with rollouts that are the same in every way on one row."""
     alike: dict[str, list[dict[str, Any]]] = {}
     for rollout in sorted(group["rollouts"], key=lambda rollout: -rollout["advantage"]):
         alike.setdefault(str(rollout), []).append(rollout)
+    parts = RewardParts(weights, [rollout["layers"] for rollout in group["rollouts"]])
     rows = []
     for rollout, *others in alike.values():
-        count = tag("span", f" × {len(others) + 1}", css="muted") if others else ""
-        replies = join(*map(_turn_cell, rollout["replies"]), count)
-        scores = [score_cell(rollout["layers"].get(name)) for name in layers]
-        rows.append([replies, f"{rollout['advantage']:+z.2f}", score_cell(rollout["total"]), *scores])
-    header = ["Completion", "Adv.", "Total", *layer_labels(layers)]
-    return tag("div", prompt_box(group["prompt"], group.get("images", ())), table(header, rows), css="card")
+        count = tag("small", f" × {len(others) + 1}", css="muted") if others else ""
+        what = join(*map(_turn_cell, rollout["replies"]), count, parts.view(rollout["layers"]))
+        rows.append([what, f"{rollout['advantage']:+z.2f}", tag("b", score_cell(rollout["total"]))])
+    scored = table(["Reply, and its total’s weighted parts", "Adv.", "Total"], rows, css="scored")
+    return tag("div", prompt_box(group["prompt"], group.get("images", ())), scored, css="card")

@@ -8,7 +8,7 @@ import chess.svg
 from grpo_lab.core.messages import Reply, Scores
 from grpo_lab.core.seeds import seeded
 from grpo_lab.envs.contract import Episode, Outcome
-from grpo_lab.envs.play import Move
+from grpo_lab.envs.play import MOVE_WAS_REPLACED, Move
 from grpo_lab.envs.rookworld import records
 from grpo_lab.envs.rookworld.scoring import legal_moves, score_analysis, score_transition, transition
 from grpo_lab.envs.rookworld.stockfish import Stockfish
@@ -42,7 +42,7 @@ class ChooseMove(Episode):
 
     def moves(self) -> list[Move]:
         named = sorted((self.board.san(move), move.uci()) for move in self.board.legal_moves)
-        return [Move(name, f"M: {move} E: 0.0 B: {move}") for name, move in named]
+        return [Move(san, f"M: {uci} E: 0.0 B: {uci}", other_names=(uci, san.rstrip("+#"))) for san, uci in named]
 
 
 class Game(ChooseMove):
@@ -54,9 +54,9 @@ class Game(ChooseMove):
         played = self.board.san_and_push(chess.Move.from_uci(str(move)))
         self.done = self.board.is_game_over() or self.board.ply() >= LONGEST_GAME
         result = f", {self.board.result()}" if self.board.is_game_over() else ""
-        return Outcome(
-            outcome.layers, f"{played}{'' if outcome.facts['legal'] else ' (at random)'}{result}", outcome.facts
-        )
+        is_random = not outcome.facts["legal"]
+        action = f"{played}{' (at random)' if is_random else ''}{result}"
+        return Outcome(outcome.layers, action, {**outcome.facts, MOVE_WAS_REPLACED: is_random})
 
 
 class PredictMove(Episode):

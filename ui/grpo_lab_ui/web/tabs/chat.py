@@ -3,74 +3,193 @@
 import re
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import gradio as gr
 
-from grpo_lab.config.sections import Decoding
+from grpo_lab.config.run_config import RunConfig
+from grpo_lab.config.sections import Decoding, Sampling
 from grpo_lab.core.errors import InputError, LabError
 from grpo_lab.core.images import Image
-from grpo_lab.core.messages import Message, Prompt, Reply, images_of, messages_of, prompt_text
+from grpo_lab.core.messages import images_of, messages_of, prompt_text
 from grpo_lab.core.seeds import derive_seed
-from grpo_lab.envs.dataset.pictures import MARKER, with_images
+from grpo_lab.envs.dataset.pictures import MARKER
 from grpo_lab.inference.messages import ChatRequest, SamplePromptRequest
 from grpo_lab_ui.web.context import Context
-from grpo_lab_ui.web.markup import Html, note, policy_label, tag, thumbnails
-from grpo_lab_ui.web.picker import Picker
+from grpo_lab_ui.web.conversation import EMPTY, Conversation, Exchange
+from grpo_lab_ui.web.markup import note, thumbnails
+from grpo_lab_ui.web.picker import RUNS_DEFAULT, Picker
+from grpo_lab_ui.web.run_scope import RunScope, Values, problem_note
+from grpo_lab_ui.web.selection import named_run
 from grpo_lab_ui.web.visitors.inference import MAX_REPLY_TOKENS
 
-EMPTY = note("Send a message to both models, or try a prompt from the environment.")
 MAX_MESSAGE_CHARACTERS = 200_000
+MAX_OWNERS_REPLY_TOKENS = 2048
+REPLY_TOKENS = 128
+MAX_TEMPERATURE, MIN_TOP_P = 2, 0.05
+WITHOUT_A_SLIDER = ("top_k", "min_p", "repetition_penalty", "stop_strings")
 
 
-@dataclass
-class Exchange:
-    message: str
-    author: str
-    image: Image | None = None
-    reply: Reply | None = None
-
-    @cached_property
-    def shown(self) -> Html:
-        return thumbnails([self.image.thumbnail()] if self.image else [])
+def build(context: Context, tab: gr.Tab) -> None:
+    _Chat(context, tab).listen()
 
 
-@dataclass
-class Conversation:
-    exchanges: list[Exchange] = field(default_factory=list)
+class _Chat:
+    def __init__(self, context: Context, tab: gr.Tab) -> None:
+        self.context = context
+        self.pickers, self.panes = [], []
+        with gr.Row():
+            for side, preferred in (("Left", ("base",)), ("Right", (RUNS_DEFAULT, "start"))):
+                with gr.Column():
+                    self.pickers.append(Picker(context, f"{side} model", preferred))
+                    self.panes.append(gr.HTML(EMPTY, elem_id=f"chat-{side.lower()}"))
+        self.problem = gr.HTML(elem_id="chat-problem")
+        with gr.Row(equal_height=True):
+            hint = "Enter sends; Shift+Enter starts a new line."
+            self.message = gr.Textbox(
+                "", label="Message", placeholder=hint, lines=1, max_lines=8, scale=5, min_width=280
+            )
+            self.picture = _environments_picture() if context.for_visitors else _picture_upload()
+        with gr.Row():
+            self.send = gr.Button("Send to both", variant="primary", scale=2)
+            self.example = gr.Button("Try an environment prompt")
+            self.clear = gr.Button("Clear")
+        # These two change what the models are given, so they are never folded away.
+        with gr.Row():
+            hint = "Empty leaves it to the model's chat template."
+            self.system = gr.Textbox("", label="System prompt", placeholder=hint, max_lines=4, scale=3, min_width=280)
+            info = "The model continues the newest message, with no template."
+            self.raw = gr.Checkbox(label="Raw text", info=info, min_width=280)
+        with gr.Accordion("Sampling, which begins as the run's", open=False):
+            self._lay_out_sampling()
+        self.talks = gr.State([Conversation(), Conversation()])
+        self.has_runs_settings = gr.State(False)
+        self.before_example = gr.State()  # the system prompt and the tick that an environment's prompt replaced
+        self.scope = RunScope(context, tab, self.problem)
 
-    def prompt(self, system: str, raw: bool) -> Prompt:
-        if raw and any(exchange.image for exchange in self.exchanges):
-            raise InputError("A picture needs the chat template. Turn raw text off in the settings.")
-        if raw:
-            return self.exchanges[-1].message
-        messages: list[Message] = [{"role": "system", "content": system}] if system.strip() else []
-        for exchange in self.exchanges:
-            asked = [{"role": "user", "content": exchange.message}]
-            messages += with_images(asked, [exchange.image]) if exchange.image else asked
-            if exchange.reply:
-                messages.append({"role": "assistant", "content": exchange.reply.text})
-        return messages
+    def _lay_out_sampling(self) -> None:
+        self.longest = MAX_REPLY_TOKENS if self.context.for_visitors else MAX_OWNERS_REPLY_TOKENS
+        with gr.Row():
+            info = "0 takes the likeliest token."
+            self.temperature = gr.Slider(0, MAX_TEMPERATURE, 0.7, step=0.05, label="Temperature", info=info)
+            info = "The share of probability sampled from."
+            self.top_p = gr.Slider(MIN_TOP_P, 1, 1, step=0.05, label="Top-p", info=info)
+            info = "A longer reply is cut off."
+            self.length = gr.Slider(1, self.longest, REPLY_TOKENS, step=1, label="Reply tokens", info=info)
+            self.seed = gr.Number(0, precision=0, label="Random seed", info="The same seed repeats the same replies.")
+        self.as_the_run = gr.Checkbox(True, label="Use the run's other sampling settings", visible=False)
 
-    def view(self, streaming: bool = False) -> Html:
-        bubbles = []
-        for exchange in self.exchanges:
-            reply, live = exchange.reply, streaming and exchange is self.exchanges[-1]
-            cut = reply is not None and not reply.finished and not live
-            bubbles += [
-                tag("div", exchange.shown, exchange.message, css="bubble user"),
-                tag(
-                    "div",
-                    tag("small", policy_label(exchange.author), css="muted"),
-                    tag("span", reply.text, css="text") if reply else tag("em", "Loading the model…"),
-                    tag("small", "Cut off at the length limit", css="muted") if cut else "",
-                    css="bubble assistant",
-                ),
-            ]
-        return tag("div", tag("div", *bubbles), css="card conversation") if bubbles else EMPTY
+    def listen(self) -> None:
+        scope, left, right = self.scope, *self.pickers
+        scope.tie([*self.panes, self.talks, self.problem], to=[*left.fields, *right.fields])
+        scope.draw(self._draw, [*left.inputs, *right.inputs, self.talks, self.has_runs_settings])
+        framing = [self.system, self.raw, self.before_example]
+        sampling = [self.temperature, self.top_p, self.length, self.seed, self.as_the_run]
+        inputs = [self.message, self.picture, self.talks, *framing, *sampling]
+        sending = scope.on([self.send.click, self.message.submit], self._converse, inputs)
+        scope.on([self.clear.click], self._clear, framing, cancels=sending)
+        scope.on([self.example.click], self._offer_prompt, framing, cancels=sending)
+
+    def _draw(self, values: Values) -> Values:
+        run = named_run(self.context, values[self.context.selected])
+        updates: Values = {}
+        for picker in self.pickers:
+            updates |= picker.follow(values, is_in_use=bool(values[self.talks][0].exchanges))
+        if run and not values[self.has_runs_settings]:
+            updates |= self._settings_of(run.config) | {self.has_runs_settings: True}
+        return updates
+
+    def _settings_of(self, config: RunConfig) -> Values:
+        """The decoding that the run is judged with, and the frame of its prompts."""
+        sampling, others = config.sampling, _other_settings(config.sampling)
+        listed = "" if self.context.for_visitors else " · ".join(others)
+        return {
+            self.temperature: 0 if config.eval.greedy else min(sampling.temperature, MAX_TEMPERATURE),
+            self.top_p: max(sampling.top_p, MIN_TOP_P),
+            self.length: min(max(sampling.max_completion_length, REPLY_TOKENS), self.longest),
+            self.as_the_run: gr.update(visible=bool(others), label=f"Use the run's other sampling settings. {listed}"),
+            self.system: getattr(config.env, "system_prompt", None) or "",
+            self.raw: getattr(config.env, "raw_prompt", False),
+        }
+
+    def _decoding(self, values: Values) -> Decoding:
+        run = self.context.find(values[self.context.selected])
+        rest = Decoding.of(run.config.sampling if run and values[self.as_the_run] else Sampling())
+        length, temperature, top_p = int(values[self.length]), values[self.temperature], values[self.top_p]
+        return replace(rest, max_new_tokens=length, temperature=temperature, top_p=top_p, by_task=())
+
+    def _converse(self, values: Values) -> Iterator[Values]:
+        text, pixels, earlier = values[self.message], values[self.picture], values[self.talks]
+        if not text.strip():
+            yield {self.problem: note("Type a message first.", "plain")}
+            return
+        try:
+            if len(text) > MAX_MESSAGE_CHARACTERS:
+                raise InputError(f"A message can have at most {MAX_MESSAGE_CHARACTERS:,} characters.")
+            image = None if pixels is None else Image.of(pixels)
+            choices = [picker.model(values) for picker in self.pickers]
+            talks = []
+            for talk, choice in zip(earlier, choices, strict=True):
+                talks.append(Conversation([*talk.exchanges, Exchange(text, choice.label, image)]))
+            yield self._show(talks, streaming=True) | {self.message: "", self.picture: None, self.problem: ""}
+            decoding, seed = self._decoding(values), derive_seed(values[self.seed] or 0, len(talks[0].exchanges))
+            streams = []
+            for talk, choice in zip(talks, choices, strict=True):
+                prompt = talk.prompt(values[self.system], values[self.raw])
+                streams.append(self.context.inference.stream(ChatRequest(choice, prompt, decoding, seed)))
+            for replies in zip_longest(*streams):
+                for talk, reply in zip(talks, replies, strict=True):
+                    talk.exchanges[-1].reply = reply or talk.exchanges[-1].reply
+                yield self._show(talks, streaming=True)
+            yield self._show(talks) | {self.talks: talks}
+        except LabError as error:
+            yield self._show(earlier) | {self.message: text, self.picture: pixels, self.problem: problem_note(error)}
+
+    def _show(self, talks: list[Conversation], streaming: bool = False) -> Values:
+        return {pane: talk.view(streaming) for pane, talk in zip(self.panes, talks, strict=True)}
+
+    def _start_over(self) -> Values:
+        talks = [Conversation(), Conversation()]
+        return self._show(talks) | {self.talks: talks, self.problem: ""}
+
+    def _clear(self, values: Values) -> Values:
+        """Also takes back whatever came with an environment's prompt."""
+        updates = self._start_over() | {self.message: "", self.picture: None, self.before_example: None}
+        if values[self.before_example]:
+            updates[self.system], updates[self.raw] = values[self.before_example]
+        return updates
+
+    def _offer_prompt(self, values: Values) -> Iterator[Values]:
+        """In a new conversation, as the model met such prompts in training."""
+        run_id = values[self.context.selected]
+        named_run(self.context, run_id)
+        yield {self.problem: note("Loading the task…", "busy")}
+        request = SamplePromptRequest(self.context.config_of(run_id), secrets.randbelow(1000))
+        prompt = next(self.context.inference.stream(request))
+        instructions = [each for each in messages_of(prompt) if each["role"] == "system"]
+        text = prompt_text([each for each in messages_of(prompt) if each not in instructions])
+        images = images_of(prompt)
+        for number, image in enumerate(images):
+            text = re.sub(rf"\n?{re.escape(str(image))}\n?", "" if number else MARKER, text)
+        yield self._start_over() | {
+            self.message: text,
+            self.picture: images[0].pixels() if images else None,
+            self.system: prompt_text(instructions),
+            self.raw: isinstance(prompt, str),
+            self.before_example: values[self.before_example] or (values[self.system], values[self.raw]),
+        }
+
+
+def _other_settings(sampling: Sampling) -> list[str]:
+    """Those that are in use, like "Min-p: 0.1"."""
+    listed = []
+    for name in WITHOUT_A_SLIDER:
+        spec, value = Sampling.model_fields[name], getattr(sampling, name)
+        if value and value != spec.default:
+            listed.append(f"{spec.title}: {value}")
+    return listed
 
 
 def _picture_upload() -> gr.Image:
@@ -95,95 +214,3 @@ def _environments_picture() -> gr.State:
 
     picture.change(show, picture, preview, trigger_mode="always_last", **Context.QUIET)
     return picture
-
-
-def build(context: Context, tab: gr.Tab) -> None:
-    pickers, panes = [], []
-    with gr.Row():
-        for side, preferred in (("Left", ("base",)), ("Right", ("trained", "start"))):
-            with gr.Column():
-                pickers.append(Picker(context, tab, f"{side} model", preferred))
-                panes.append(gr.HTML(EMPTY, elem_id=f"chat-{side.lower()}"))
-    problem = gr.HTML(elem_id="chat-problem")
-    with gr.Row(equal_height=True):
-        hint = "Enter sends; Shift+Enter starts a new line."
-        message = gr.Textbox("", label="Message", placeholder=hint, lines=1, max_lines=8, scale=5, min_width=280)
-        picture = _environments_picture() if context.for_visitors else _picture_upload()
-    with gr.Row():
-        send = gr.Button("Send to both", variant="primary", scale=2)
-        example = gr.Button("Try an environment prompt")
-        clear = gr.Button("Clear")
-    with gr.Accordion("Settings for both models", open=False):
-        system = gr.Textbox("", label="System prompt", info="Empty leaves it to the model's chat template.")
-        raw = gr.Checkbox(label="Raw text", info="For a base model: it continues the newest message, with no template.")
-        with gr.Row():
-            temperature = gr.Slider(0, 2, 0.7, step=0.05, label="Temperature", info="0 takes the likeliest token.")
-            top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="The share of probability sampled from.")
-            longest = MAX_REPLY_TOKENS if context.for_visitors else 2048
-            length = gr.Slider(1, longest, 128, step=1, label="Reply tokens", info="A longer reply is cut off.")
-            seed = gr.Number(0, precision=0, label="Random seed", info="The same seed repeats the same replies.")
-    state = gr.State([Conversation(), Conversation()])
-
-    def converse(values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
-        text, earlier = values[message], values[state]
-        if not text.strip():
-            yield {problem: ""}
-            return
-        try:
-            if len(text) > MAX_MESSAGE_CHARACTERS:
-                raise InputError(f"A message can have at most {MAX_MESSAGE_CHARACTERS:,} characters.")
-            image = None if values[picture] is None else Image.of(values[picture])
-            choices = [picker.model(values) for picker in pickers]
-            talks = [
-                Conversation([*talk.exchanges, Exchange(text, choice.label, image)])
-                for talk, choice in zip(earlier, choices, strict=True)
-            ]
-            yield show(talks, streaming=True) | {message: "", picture: None, problem: ""}
-            decoding = Decoding(int(values[length]), values[temperature], values[top_p])
-            turn_seed = derive_seed(values[seed] or 0, len(talks[0].exchanges))
-            streams = [
-                context.inference.stream(
-                    ChatRequest(choice, talk.prompt(values[system], values[raw]), decoding, turn_seed)
-                )
-                for talk, choice in zip(talks, choices, strict=True)
-            ]
-            for replies in zip_longest(*streams):
-                for talk, reply in zip(talks, replies, strict=True):
-                    talk.exchanges[-1].reply = reply or talk.exchanges[-1].reply
-                yield show(talks, streaming=True)
-            yield show(talks) | {state: talks}
-        except LabError as error:
-            yield show(earlier) | {message: text, picture: values[picture], problem: note(str(error), "bad")}
-
-    def show(talks: list[Conversation], streaming: bool = False) -> dict[Any, Any]:
-        return {pane: talk.view(streaming) for pane, talk in zip(panes, talks, strict=True)}
-
-    def start_over() -> dict[Any, Any]:
-        talks = [Conversation(), Conversation()]
-        return show(talks) | {state: talks, problem: ""}
-
-    def offer_prompt(run_id: str | None) -> Iterator[dict[Any, Any]]:
-        """In a new conversation, as the model met such prompts in training."""
-        yield {problem: note("Loading the task…", "busy")}
-        request = SamplePromptRequest(context.config_of(run_id), secrets.randbelow(1000))
-        try:
-            prompt = next(context.inference.stream(request))
-        except LabError as error:
-            yield {problem: note(str(error), "bad")}
-            return
-        instructions = [each for each in messages_of(prompt) if each["role"] == "system"]
-        text, images = (
-            prompt_text([each for each in messages_of(prompt) if each not in instructions]),
-            images_of(prompt),
-        )
-        for number, image in enumerate(images):
-            text = re.sub(rf"\n?{re.escape(str(image))}\n?", "" if number else MARKER, text)
-        shown = {picture: images[0].pixels() if images else None, raw: isinstance(prompt, str)}
-        yield start_over() | shown | {system: prompt_text(instructions), message: text}
-
-    inputs = {message, picture, raw, state, system, temperature, top_p, length, seed}
-    inputs |= {control for picker in pickers for control in (picker.run, picker.which)}
-    outputs = [*panes, message, picture, raw, system, problem, state]
-    sending = gr.on([send.click, message.submit], converse, inputs, outputs, **context.QUIET)
-    clear.click(start_over, outputs=outputs, cancels=sending, **context.QUIET)
-    example.click(offer_prompt, context.selected, outputs, cancels=sending, **context.QUIET)

@@ -15,6 +15,8 @@ from grpo_lab_ui.web.charts import charts_component, charts_value
 from grpo_lab_ui.web.context import Context, Page, lay_out, run_choices
 from grpo_lab_ui.web.evaluation_views import evaluation_view
 from grpo_lab_ui.web.markup import Html, note, tag
+from grpo_lab_ui.web.run_words import recommendation, steps_taken
+from grpo_lab_ui.web.selection import leave_runs_that_go
 from grpo_lab_ui.web.tabs import chat, play
 from grpo_lab_ui.web.visitors.identity import has_sign_in, is_owner, signed_in_user
 from grpo_lab_ui.web.visitors.inference import VisitorInference
@@ -48,6 +50,7 @@ def build_visitor_page(store: RunStore, inference: Inference) -> gr.Blocks:
         greeting = gr.HTML(elem_id="greeting")
         tabs = {"Results": _build_results, "Chat": chat.build, "Play": play.build}
         context = lay_out(tabs, published, VisitorInference(inference, published), for_visitors=True)
+        leave_runs_that_go(context)
         nothing = gr.HTML(note("The owner has published no run yet."), visible=False)
 
         def open_page(request: gr.Request) -> dict[Any, Any]:
@@ -87,8 +90,13 @@ def _build_results(context: Context, tab: gr.Tab) -> None:
             return note("Choose a published run at the top."), "", "[]"
         state, evaluation = run.status().state, stored_evaluation(run)
         model = context.public_name(run.config.model)
-        headline = f"{run.steps_done():,} GRPO steps of {model} on {run.config.env.name}. Try it in Chat and Play."
-        card = tag("div", tag("p", tag("span", state, css=f"state {state}"), tag("strong", headline)), css="card")
+        headline = f"{model} after {steps_taken(run, run.steps_done())} on {run.config.env.name}"
+        card = tag(
+            "div",
+            tag("p", tag("span", state, css=f"state {state}"), tag("strong", headline)),
+            tag("p", recommendation(run), " Try it in Chat and Play."),
+            css="card",
+        )
         return card, evaluation_view(evaluation) if evaluation else "", charts_value(charts_of(run), run.id)
 
     context.refreshes[tab.label].listen(show, context.selected, [summary, verdict, charts])
