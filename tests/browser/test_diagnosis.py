@@ -54,7 +54,7 @@ def test_browse_rollouts_evaluate_and_download(browser, run, store):
         assert name == "share.png" and picture.startswith(b"\x89PNG")
 
         go_to(page, "Evaluate")
-        expect(page.locator("#evaluation")).to_contain_text("After GRPO the model is")
+        expect(page.locator("#evaluation")).to_contain_text("Mean reward of")
         pick_several(page, "Against", "oracle", "step 2")
         page.locator("#evaluate-eval-greedy input").check()
         page.locator("#evaluate-eval-episodes input").fill("12")

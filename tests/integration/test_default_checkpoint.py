@@ -1,13 +1,16 @@
-"""The usual comparison judges the run's default checkpoint, and runs no weights twice."""
+"""The usual comparison: what it judges, what it runs, and what it keeps."""
 
 import shutil
+from html import escape
+from pathlib import Path
 
 import pytest
 
 from grpo_lab.core.files import append_record
 from grpo_lab.evaluation import evaluate
-from grpo_lab.evaluation.stored import stored_evaluation
-from tests.support.tiny import dataset_config, train_here, write_questions
+from grpo_lab.evaluation.stored import read_rows, stored_evaluation
+from tests.support.paths import ROOT
+from tests.support.tiny import dataset_config, tiny_config, train_here, write_questions
 
 
 @pytest.fixture
@@ -26,7 +29,6 @@ def passes(monkeypatch):
 def test_a_recommended_start_is_judged_in_two_passes_until_the_run_goes_on(model, store, tmp_path, passes):
     settings = {"warm_start__steps": 2, "train__max_steps": 2, "train__eval_steps": 2, "train__beta": 0}
     settings |= {"default_checkpoint": "recommended", "eval__greedy": True, "eval__episodes": 6}
-    settings |= {"env__demonstration_column": "answer"}
     run = train_here(store, dataset_config(model, write_questions(tmp_path / "sums.csv", 100), **settings))
     result = stored_evaluation(run)
     assert (result.judged, result.reference, result.judged_step) == ("recommended", "base", 0)
@@ -40,3 +42,15 @@ def test_a_recommended_start_is_judged_in_two_passes_until_the_run_goes_on(model
     assert stored_evaluation(run) is None and stored_evaluation(run, "recommended") == result
     shutil.copytree(run.weights_at(2), run.checkpoint_folder("grpo") / "3")
     assert stored_evaluation(run, "recommended") is None
+
+
+def test_an_episode_in_the_report_shows_what_each_turn_saw(model, store, cli, tmp_path):
+    game = str(ROOT / "docs" / "examples" / "guess.py")
+    run = train_here(
+        store, tiny_config(model, env__name="python", env__path=game, train__max_steps=1, eval__episodes=4)
+    )
+    result = stored_evaluation(run)
+    (attempt, *_), *_ = read_rows(run, result).trials["trained"].attempts
+    assert len(attempt.observations) == len(attempt.replies) - 1 > 0 and "4 held-out episodes" in result.headline()
+    page = Path(cli("report", run.id, tmp_path / "out", "--against", "heuristic").strip()).read_text()
+    assert f'class="observation">{escape(attempt.observations[0])}<' in page

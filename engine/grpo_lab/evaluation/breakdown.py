@@ -86,6 +86,8 @@ def _lines(task: str, rows: Rows) -> Iterator[dict[str, Any]]:
                 line |= {f"layer/{name}": score for name, score in attempt.layers.items()}
                 line |= {f"missing/{name}": value for name, value in attempt.stand_ins.items()}
                 line |= {"prompt": case.prompt, "answer": case.answer, "reply": "\n".join(attempt.replies)}
+                if attempt.observations:
+                    line["observations"] = "\n\n".join(attempt.observations)
                 line["finished"] = attempt.finished
                 yield line | {f"column/{name}": cell for name, cell in case.columns.items()}
 

@@ -21,28 +21,37 @@ from grpo_lab.config.loading import (
 from grpo_lab.config.run_config import RunConfig
 from grpo_lab.config.validation import check_source
 from grpo_lab.core.errors import InputError, blaming
-from grpo_lab.runs.choices import ModelChoice, choose, outside_choice, step_named
+from grpo_lab.core.redaction import redact
+from grpo_lab.evaluation.api_model import API_PREFIX, ApiModel
+from grpo_lab.runs.choices import ModelChoice, base_choice, choose, outside_choice, step_named
 from grpo_lab.runs.inputs import name_by_content
 from grpo_lab.runs.provenance import check_unchanged, provenance_of
 from grpo_lab.runs.run import Run
 from grpo_lab.runs.store import RunStore
 
 ADAPTER_PREFIX = "adapter:"
+MODEL_PREFIX = "model:"
+FEW_SHOT = "few-shot"
 OWN_NAMES = ("base", "start", "trained", "recommended", "best")
 CHANGEABLE = ("eval.", "env.", "rewards.", "layers.", "sampling.", "device", "precision", "check_adapter_base")
 TASK_TABLES = ("env", "rewards", "layers", "sampling")
 
 
 class Model(NamedTuple):
-    choice: ModelChoice
-    run: Run | None  # None for an adapter from elsewhere, which may change under its name
+    choice: ModelChoice | ApiModel
+    run: Run | None  # None for one from elsewhere, which may change under its name
     step: int | None = None  # GRPO's, if it is a run's start or checkpoint
+    few_shot: bool = False
 
     @property
     def trained_weights(self) -> str | None:
-        """Their folder, unless this is a base model."""
-        is_own_model = self.run and self.choice.model != self.run.config.model
-        return self.choice.model if is_own_model else self.choice.adapter
+        """Where they are, unless this is a run's base model or is behind a URL."""
+        if isinstance(self.choice, ApiModel):
+            return None
+        if self.choice.adapter:
+            return self.choice.adapter
+        is_base = self.run and self.choice.model == self.run.config.model
+        return None if is_base else self.choice.model
 
 
 @dataclass(frozen=True)
@@ -75,7 +84,7 @@ class Comparison:
     @cached_property
     def names(self) -> list[str]:
         if self.judged == self.reference:
-            raise InputError(f"{self.judged} would be compared with itself. Choose another to compare it with.")
+            raise InputError(f"{redact(self.judged)} would be compared with itself. Choose another to compare it with.")
         if self.against:
             return list(dict.fromkeys([self.judged, *self.against]))
         if self.judged == "recommended":
@@ -138,7 +147,16 @@ class Comparison:
         return RunStore(self.run.folder.parent.parent)
 
     def _model(self, name: str) -> Model | None:
-        """From `best`, `step 40`, `RUN`, `RUN:start` or `adapter:owner/name`."""
+        """From `best`, `step 40`, `RUN:start`, `adapter:ID`, `model:ID` or `api:NAME@URL`, after any `few-shot:`."""
+        if name == FEW_SHOT or name.startswith(f"{FEW_SHOT}:"):
+            model = self._model(name.partition(":")[2] or "base")
+            if model is None:
+                raise InputError(f"{FEW_SHOT}: must be followed by a model, like {FEW_SHOT}:{MODEL_PREFIX}owner/name.")
+            return model._replace(step=None, few_shot=True)
+        if name.startswith(API_PREFIX):
+            return Model(ApiModel.parse(name.removeprefix(API_PREFIX)), None)
+        if name.startswith(MODEL_PREFIX):
+            return self._other_model(name.removeprefix(MODEL_PREFIX))
         if name.startswith(ADAPTER_PREFIX):
             source = str(override(self.config, [f"adapter={name.removeprefix(ADAPTER_PREFIX)}"]).adapter or "")
             with blaming("adapter"):
@@ -148,6 +166,16 @@ class Comparison:
         if other := self._store.find(run_id):
             return self._checkpoint(other, checkpoint)
         return self._checkpoint(self.run, name) if self._is_own(name) else None
+
+    def _other_model(self, source: str) -> Model:
+        if not source.strip():
+            raise InputError(f"{MODEL_PREFIX} must be followed by a Hub id or a folder.")
+        config = override(self.config, {"model": source, "quantization": "none"})
+        if config.model == self.run.config.model:
+            return self._checkpoint(self.run, "base")
+        with blaming("model"):
+            check_source(config.model, "config.json")
+        return Model(base_choice(config), None)
 
     def _is_own(self, name: str) -> bool:
         return name in OWN_NAMES or name.removeprefix("step ").isdigit()
@@ -168,6 +196,10 @@ def with_changes(run: Run, overrides: Overrides) -> RunConfig:
 
 def weights_key(model: Model) -> list[str | None]:
     """The same wherever the store is moved to."""
+    if model.few_shot:
+        return [FEW_SHOT, *weights_key(model._replace(few_shot=False))]
+    if isinstance(model.choice, ApiModel):
+        return list(model.choice)
     if model.run and model.trained_weights:
         return [model.run.config.model, Path(model.trained_weights).relative_to(model.run.folder.parent).as_posix()]
     key = [model.choice.model, model.choice.adapter]
@@ -180,6 +212,8 @@ def weights_key(model: Model) -> list[str | None]:
 def have_equal_weights(first: Model, second: Model) -> bool:
     """As a run's checkpoints do after steps with no gradient."""
     if not (first.run and first.run == second.run and first.trained_weights and second.trained_weights):
+        return False
+    if first.few_shot != second.few_shot:
         return False
     names = [file.name for file in Path(first.trained_weights).glob("*model*.safetensors")]
     equal, _, _ = filecmp.cmpfiles(first.trained_weights, second.trained_weights, names, shallow=False)

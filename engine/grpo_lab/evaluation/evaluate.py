@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpo_lab.config.run_config import RunConfig
@@ -11,9 +12,14 @@ from grpo_lab.config.sections import Decoding
 from grpo_lab.config.validation import check_layers
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.files import write_text
+from grpo_lab.core.fingerprints import model_fingerprint
+from grpo_lab.core.redaction import redact
 from grpo_lab.core.settings import suggest
+from grpo_lab.evaluation.api_model import API_PREFIX, ApiActor, ApiModel
 from grpo_lab.evaluation.comparison import (
     ADAPTER_PREFIX,
+    FEW_SHOT,
+    MODEL_PREFIX,
     OWN_NAMES,
     Comparison,
     Model,
@@ -22,13 +28,16 @@ from grpo_lab.evaluation.comparison import (
     weights_key,
 )
 from grpo_lab.evaluation.constants import Script, best_constant, scripts_from
+from grpo_lab.evaluation.few_shot import few_shot_for
+from grpo_lab.evaluation.figures import answer_scores_of, fairness_notes, main_measure, policy_score
 from grpo_lab.evaluation.held_out import HeldOut
-from grpo_lab.evaluation.measure import Measure, measure_of
+from grpo_lab.evaluation.labels import Labels, labels_in
 from grpo_lab.evaluation.result import Evaluation
 from grpo_lab.evaluation.statistics import Interval, difference, paired_interval, tally
 from grpo_lab.evaluation.stored import CASES, history_of, read_trial, rows_folder
 from grpo_lab.evaluation.success import success_layer
 from grpo_lab.evaluation.trials import Case, Trial, filled_together
+from grpo_lab.models.download import download_model
 from grpo_lab.models.policy import Policy
 from grpo_lab.rollouts.collector import Actor
 from grpo_lab.rollouts.model_actor import model_actor
@@ -120,9 +129,11 @@ class _Evaluator:
         kept = _Trials(self.run, held_out, changes)
         cases_file, cases = kept.cases()
 
+        labels = labels_in(task)
         stored = {}
         for name, model in comparison.models.items():
-            stored[name] = kept.get(self._key_of(model), partial(self._model_trial, held_out, model))
+            model, key = self._pinned(model)
+            stored[name] = kept.get(key, partial(self._model_trial, held_out, model, labels))
             self._advance()
         scripts = {name: kept.scripted(name) for name in scripted if name != "constant"}
         if "constant" in scripted:
@@ -137,6 +148,8 @@ class _Evaluator:
             prompt_use = self._prompt_use(held_out, trials[judged])  # not on episodes, whose openings may look alike
         self._advance()
 
+        answers = {name: answer_scores_of(held_out, trial, labels) for name, trial in trials.items()}
+        fields = answers[judged].fields
         paired = task.env.repeatable
         rivals = {name: (trials[judged].totals, trial.totals) for name, trial in trials.items() if name != judged}
         has_origin = {"start", "base"} <= trials.keys()
@@ -147,17 +160,17 @@ class _Evaluator:
             paired=paired,
             judged=judged,
             reference=reference,
-            policies={
-                name: trial.score.model_copy(update={"pass_at": trial.pass_at(success) if success else {}})
-                for name, trial in trials.items()
-            },
+            policies={name: policy_score(trial, success, answers[name]) for name, trial in trials.items()},
             trained_vs={name: difference(*totals, paired) for name, totals in rivals.items()},
             tallies={name: tally(*totals) for name, totals in rivals.items() if paired},
             start_vs_base=difference(trials["start"].totals, trials["base"].totals, paired) if has_origin else None,
             trained_vs_start_by_layer=_layer_gains(trials[judged], trials[reference], paired),
             prompt_use=prompt_use,
             history=history_of(self.run, comparison.grpo_steps),
-            measure=_measure(held_out, trials, judged, success),
+            measure=main_measure(held_out, trials, answers, judged, success),
+            labels=answers[judged].labels,
+            fields=fields.scores if fields else None,
+            notes=fairness_notes({name: trials[name] for name in comparison.models}),
             success_layer=success,
             best_step=self.run.best_step(),
             left_out=held_out.left_out,
@@ -178,7 +191,7 @@ class _Evaluator:
         if not task.env.identities(task.env.problem("train", 0)):
             return rows
         for model in self.comparison.models.values():
-            run = model.run or run_holding(model.choice.adapter)
+            run = model.run or run_holding(model.trained_weights)
             if run is None:
                 continue
             has_this_split = run == self.run and config.env == run.config.env
@@ -192,21 +205,25 @@ class _Evaluator:
         named = [name for name in comparison.names if name not in comparison.models]
         for name in named:
             if name not in offered and (is_main or name in (comparison.judged, comparison.reference)):
-                known = [*OWN_NAMES, *offered]
+                known = [*OWN_NAMES, FEW_SHOT, *offered]
                 raise InputError(
-                    f"The task has no policy {name!r}. {suggest(name, known)} A step's number, a run's id and "
-                    f"{ADAPTER_PREFIX}owner/name work too."
+                    f"The task has no policy {redact(name)!r}. {suggest(name, known)} A step's number, a run's id, "
+                    f"{ADAPTER_PREFIX}owner/name, {MODEL_PREFIX}owner/name and {API_PREFIX}NAME@URL work too."
                 )
         return [name for name in offered if name in ("constant", *named) or (is_main and not comparison.against)]
 
-    def _key_of(self, model: Model) -> Any:
-        """Equal weights share a key, and so are run once."""
-        if model.run is None:  # it may have changed under its name
-            return secrets.token_hex()
-        for earlier in self.comparison.models.values():
-            if earlier is model or have_equal_weights(earlier, model):
-                break
-        return weights_key(earlier)
+    def _pinned(self, model: Model) -> tuple[Model, Any]:
+        """With the key of its trial. Equal weights share one, and so are run once."""
+        if model.run:
+            equal = (other for other in self.comparison.models.values() if have_equal_weights(other, model))
+            return model, weights_key(next(equal, model))
+        if isinstance(model.choice, ApiModel) or model.choice.adapter:  # it may have changed under its name
+            return model, secrets.token_hex()
+        folder = Path(model.choice.model)
+        if not folder.is_absolute():
+            folder = download_model(model.choice.model, lambda *_: None).folder
+        pinned = model._replace(choice=model.choice._replace(model=str(folder)))
+        return pinned, [model.few_shot, model_fingerprint(folder)]
 
     def _prompt_use(self, held_out: HeldOut, judged: Trial) -> Interval:
         if held_out.settings.greedy and not held_out.whole_episodes:
@@ -215,12 +232,34 @@ class _Evaluator:
             greedy = self._actor(held_out.task, self.comparison.models[self.comparison.judged], greedy=True)
         return paired_interval(*held_out.totals_with_own_and_swapped_prompts(greedy))
 
-    def _model_trial(self, held_out: HeldOut, model: Model) -> Trial:
-        return held_out.raw_trial(self._actor(held_out.task, model, held_out.settings.greedy))
+    def _model_trial(self, held_out: HeldOut, model: Model, labels: Labels | None) -> Trial:
+        task, greedy = held_out.task, held_out.settings.greedy
+        if not (model.few_shot or isinstance(model.choice, ApiModel)):
+            return held_out.raw_trial(self._actor(task, model, greedy))
+
+        decoding, few_shot, notes = Decoding.of(task.config.sampling, greedy), None, []
+        policy = None if isinstance(model.choice, ApiModel) else self._policy(task, model)
+        if model.few_shot:
+            few_shot = few_shot_for(held_out, labels, policy.encoder if policy else task.encoder, policy is not None)
+            decoding = few_shot.decoding(decoding)
+            listed = "the list of labels and " if few_shot.label_list else ""
+            notes.append(f"has {listed}{len(few_shot.examples):,} training examples in its prompt")
+        if policy:
+            actor = model_actor(policy, decoding)
+        else:
+            assert isinstance(model.choice, ApiModel)
+            actor = ApiActor(model.choice, task, decoding, lambda: self.on_progress(self.done, self.passes))
+        trial = held_out.raw_trial(few_shot.actor(actor) if few_shot else actor)
+        if isinstance(actor, ApiActor) and "temperature" in actor.refused:
+            notes.append("takes no temperature, and so decoded in its own way")
+        return trial.model_copy(update={"note": ", and ".join(notes) or None})
 
     def _actor(self, task: Task, model: Model, greedy: bool) -> Actor:
-        policy = self.load(model.choice).with_template(task.config.env.template_arguments)
-        return model_actor(policy, Decoding.of(task.config.sampling, greedy))
+        return model_actor(self._policy(task, model), Decoding.of(task.config.sampling, greedy))
+
+    def _policy(self, task: Task, model: Model) -> Policy:
+        assert isinstance(model.choice, ModelChoice)
+        return self.load(model.choice).with_template(task.config.env.template_arguments)
 
     def _advance(self) -> None:
         self.done += 1
@@ -236,24 +275,6 @@ def _guess_success_layer(kept: _Trials, cases: list[Case], trials: dict[str, Tri
         return kept.get(["scripts", scripts], partial(held_out.trial_of_scripts, scripts)).trial
 
     return success_layer(held_out.task, cases, trials.values(), oracle, play)
-
-
-def _measure(held_out: HeldOut, trials: dict[str, Trial], judged: str, success: str | None) -> Measure:
-    """The most telling one that the task has."""
-    unit = "episodes" if held_out.whole_episodes else "problems"
-    if held_out.task.config.env.name == "dataset":
-        unit = "rows"
-    measured = partial(measure_of, judged=judged, unit=unit, paired=held_out.env.repeatable)
-    if success is None or any(len(trial.successes(success)) < 2 for trial in trials.values()):
-        return measured("reward", {name: trial.totals for name, trial in trials.items()})
-    values = {}
-    if success == "token_f1" and not held_out.settings.success_layer:  # free text is seldom right word for word
-        for name, trial in trials.items():
-            values[name] = [score for score in trial.layers[success] if score is not None]
-        return measured("token_f1", values)
-    for name, trial in trials.items():
-        values[name] = [count / held_out.settings.samples for count in trial.successes(success)]
-    return measured("success", values)
 
 
 def _layer_gains(after: Trial, before: Trial, paired: bool) -> dict[str, Interval]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import closing
-from itertools import count, islice
+from functools import cached_property
+from itertools import count, islice, pairwise
 from statistics import fmean
 
 from grpo_lab.config.sections import Eval
@@ -11,11 +12,14 @@ from grpo_lab.core.messages import Reply, Scores, as_text, images_of, prompt_tex
 from grpo_lab.envs.contract import Problem, Split
 from grpo_lab.evaluation.constants import Script, best_constant
 from grpo_lab.evaluation.trials import Attempt, Case, ScoresSeen, Trial, filled_together
+from grpo_lab.rewards.sample import Sample
 from grpo_lab.rollouts.collector import Actor, Group, Request, Response, Rollout, collect, fixed_actor, scripted_actor
+from grpo_lab.rollouts.records import observation
 from grpo_lab.rollouts.task import Span, Task
 from grpo_lab.runs.lineage import recorded_for, row_hashes
 
 CELL_CHARACTERS = 200
+OBSERVATION_CHARACTERS = 2000
 PLAIN_REPLY = Reply("1")
 
 
@@ -76,6 +80,28 @@ class HeldOut:
         if not self.env.repeatable:  # no two policies met the same one
             return [Case(prompt="", answer=None, columns={})] * len(self.problems)
         return [self._case(problem) for problem in self.problems]
+
+    @cached_property
+    def questions(self) -> list[Sample]:
+        """Each problem as the layers see it, before any reply."""
+        questions = []
+        for problem in self.problems:
+            with closing(self.env.replay(problem)) as episode:
+                prompt = episode.observe()
+                tools = self.task.tools_of(prompt)
+                questions.append(Sample(prompt, Reply(""), answer=episode.answer, choices=episode.choices, tools=tools))
+        return questions
+
+    def samples_of(self, trial: Trial) -> list[list[Sample]]:
+        """A trial of single turns, as the layers saw it."""
+        samples = []
+        for question, attempts in zip(self.questions, trial.attempts, strict=True):
+            own = []
+            for attempt in attempts:
+                reply = Reply(attempt.replies[0], finished=attempt.finished)
+                own.append(question._replace(reply=reply, parsed_reply=self.task.parse(reply, question.prompt)))
+            samples.append(own)
+        return samples
 
     def trial(self, actor: Actor) -> Trial:
         """Its missing scores are filled in from all that has been tried on these problems, as at earlier steps."""
@@ -173,6 +199,7 @@ class HeldOut:
         replies, layers = [turn.response.reply for turn in rollout.turns], rollout.layers
         return Attempt(
             replies=[reply.text for reply in replies],
+            observations=[_shortened(observation(turn, earlier)) for earlier, turn in pairwise(rollout.turns)],
             finished=all(reply.finished for reply in replies),
             layers={name: layers.get(name) for name in self.weights},
             total=rollout.total(self.weights),
@@ -188,6 +215,11 @@ class HeldOut:
             return Case(
                 prompt=prompt_text(prompt), answer=as_text(episode.answer) or None, columns=columns, images=images
             )
+
+
+def _shortened(text: str) -> str:
+    half = OBSERVATION_CHARACTERS // 2
+    return text if len(text) <= OBSERVATION_CHARACTERS else f"{text[:half]} … {text[-half:]}"
 
 
 def _reading_from(scripts: Sequence[Sequence[Reply]]) -> Actor:

@@ -27,16 +27,18 @@ class Measure(BaseModel):
         return self.written(self.policies[policy].mean)
 
     def written(self, value: float) -> str:
-        if self.kind != "success":
-            return f"{value:z.3f}"
-        if 0 < value < 1:  # nearly all is not all, and a few are not none
-            value = min(max(value, 0.001), 0.999)
-        return f"{100 * value:.1f}".removesuffix(".0") + "%"
+        return percent(value) if self.kind == "success" else f"{value:z.3f}"
 
     def written_difference(self, gain: Interval) -> str:
         if self.kind != "success":
             return str(gain)
         return f"{100 * gain.mean:+z.1f} points [{100 * gain.low:+z.1f}, {100 * gain.high:+z.1f}]"
+
+
+def percent(share: float) -> str:
+    if 0 < share < 1:  # nearly all is not all, and a few are not none
+        share = min(max(share, 0.001), 0.999)
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
 
 
 def measure_of(kind: Kind, values: Mapping[str, Sequence[float]], judged: str, unit: str, paired: bool) -> Measure:
@@ -45,6 +47,8 @@ def measure_of(kind: Kind, values: Mapping[str, Sequence[float]], judged: str, u
     policies, judged_vs = {}, {}
     for name, own in values.items():
         policies[name] = own_interval(own)
+        if kind != "reward":  # the others are shares
+            policies[name].low, policies[name].high = max(0.0, policies[name].low), min(1.0, policies[name].high)
         if name != judged:
             judged_vs[name] = difference(values[judged], own, paired)
     start_vs_base = None

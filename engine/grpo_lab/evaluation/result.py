@@ -7,8 +7,10 @@ from pydantic import BaseModel
 
 from grpo_lab.config.sections import Eval
 from grpo_lab.evaluation import headline
+from grpo_lab.evaluation.answer_scores import FieldScores, LabelScores
+from grpo_lab.evaluation.bars import Bar
 from grpo_lab.evaluation.headline import History
-from grpo_lab.evaluation.measure import Measure
+from grpo_lab.evaluation.measure import Measure, percent
 from grpo_lab.evaluation.statistics import Interval, Tally
 from grpo_lab.evaluation.trials import PolicyScore
 
@@ -30,6 +32,9 @@ class Evaluation(BaseModel):
     prompt_use: Interval | None  # greedy reward with its own prompts, less that with other states' prompts
     history: History | None = None
     measure: Measure | None = None  # None in a result of an earlier release; read `main_measure`
+    labels: LabelScores | None = None  # the judged policy's, if the answers are labels
+    fields: FieldScores | None = None  # the same, if they are JSON
+    notes: list[str] = []
     success_layer: str | None = None
     best_step: int | None = None
     left_out: int = 0  # held-out problems that one of the models had trained on
@@ -102,6 +107,10 @@ class Evaluation(BaseModel):
             sentences = [headline.against_rival(measure, judged, self.reference)]
         if self.reference != "constant":
             sentences.append(headline.against_constant(measure))
+        if self.labels:
+            sentences.append(self.labels.warning())
+        if measure.kind == "slot_f1":
+            sentences.append(f"{percent(self.policies[judged].pass_at[1])} of the replies are wholly right.")
         return " ".join(filter(None, sentences))
 
     def intervals(self) -> str:
@@ -136,7 +145,8 @@ class Evaluation(BaseModel):
         decoding = self.decoding()
         if settings.samples > 1:
             decoding += f", {settings.samples} samples each"
-        sentences = [f"After {self.step:,} GRPO steps, on {problems}, with {decoding}."]
+        when = f" after GRPO step {self.step:,}," if self.step else ""
+        sentences = [f"Evaluated{when} on {problems}, with {decoding}."]
         changed = [f"{key} = {value}" for key, value in self.changes.items() if not key.startswith("eval.")]
         if changed:
             sentences.append(f"Changed from the run: {', '.join(changed)}.")
@@ -147,7 +157,7 @@ class Evaluation(BaseModel):
             sentences.append(
                 f"Left out: {self.left_out:,} that one of the models, or a run that it continues, had trained on."
             )
-        sentences.append(self._missing_scores())
+        sentences += [self._missing_scores(), *self.notes]
         chosen = {"best": self.best_step}
         if self.history and self.best_step is not None:
             chosen["recommended"] = self.history.grpo_steps.get("recommended")
@@ -201,6 +211,16 @@ class Evaluation(BaseModel):
         columns: dict[str, dict[str, Any]] = {f"{judged} − this": self.trained_vs, "Wins / ties / losses": self.tallies}
         return policy_table(self.policies, {title: cells for title, cells in columns.items() if cells})
 
+    def bars(self) -> list[Bar]:
+        """For a chart of the main measure. The run's policies that have the same weights share a bar."""
+        names: dict[str, list[str]] = {}
+        for name in self.policies:
+            if not name.startswith("exploit/"):
+                is_own = name == "base" or (self.history and name in self.history.grpo_steps)
+                names.setdefault(self.trial_files.get(name, name) if is_own else name, []).append(name)
+        measure = self.main_measure
+        return [Bar(same, measure.policies[same[0]], measure.of(same[0])) for same in names.values()]
+
     def figures_table(self) -> list[list[str]]:
         """The environment's own; empty if it has none."""
         shown = {name: score.figures for name, score in self.policies.items() if not name.startswith("exploit/")}
@@ -220,6 +240,9 @@ def policy_table(policies: dict[str, PolicyScore], columns: dict[str, dict[str, 
     columns = columns or {}
     if any(score.missing for score in policies.values()):
         columns = columns | {"Missing scores": {name: sum(score.missing.values()) for name, score in policies.items()}}
+    macro_f1 = {name: _number(score.macro_f1) for name, score in policies.items() if score.macro_f1 is not None}
+    slot_f1 = {name: _number(score.slot_f1) for name, score in policies.items() if score.slot_f1 is not None}
+    columns = columns | {title: cells for title, cells in {"Macro-F1": macro_f1, "Slot F1": slot_f1}.items() if cells}
     layers = list(next(iter(policies.values())).layers) if policies else []
     ks = sorted({k for score in policies.values() for k in score.pass_at})
     table = [["Policy", "Reward", *columns, *("Success" if k == 1 else f"pass@{k}" for k in ks), *layers]]

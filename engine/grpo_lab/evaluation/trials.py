@@ -23,6 +23,7 @@ class Case(BaseModel):
 
 class Attempt(BaseModel):
     replies: list[str]  # one for each turn
+    observations: list[str] = []  # what each turn after the first showed that was new
     finished: bool
     layers: dict[str, float | None]
     stand_ins: dict[str, float] = {}  # what the total counts for each score that is missing though its layer applies
@@ -39,12 +40,15 @@ class PolicyScore(BaseModel):
     reply: str | None = None  # the constant policy's
     missing: dict[str, int] = {}  # scores, by layer
     pass_at: dict[int, float] = {}  # by k, for a right-or-wrong task; at 1 it is the success rate
+    macro_f1: float | None = None  # for labels
+    slot_f1: float | None = None  # for JSON
 
 
 class Trial(BaseModel):
     attempts: list[list[Attempt]]  # for each problem, each sample's
     figures: dict[str, float]
     reply: str | None = None
+    note: str | None = None  # how a rival was set up
 
     @cached_property
     def totals(self) -> list[float]:
@@ -66,6 +70,10 @@ class Trial(BaseModel):
     @property
     def missing(self) -> dict[str, int]:
         return dict(Counter(name for samples in self.attempts for each in samples for name in each.stand_ins))
+
+    @property
+    def cut_off_share(self) -> float:
+        return fmean(not each.finished for samples in self.attempts for each in samples)
 
     def successes(self, layer: str) -> list[int]:
         """How many samples succeeded, on each problem that the layer applies to."""
@@ -140,7 +148,7 @@ class ScoresSeen(BaseModel):
                     attempt = attempt.model_copy(update={"stand_ins": stand_ins, "total": total})
                 filled.append(attempt)
             attempts.append(filled)
-        return Trial(attempts=attempts, figures=trial.figures, reply=trial.reply)
+        return Trial(attempts=attempts, figures=trial.figures, reply=trial.reply, note=trial.note)
 
 
 def filled_together(trials: Sequence[Trial], weights: Mapping[str, float]) -> list[Trial]:

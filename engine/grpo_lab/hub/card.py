@@ -6,6 +6,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from grpo_lab.config.loading import to_toml, without_local_paths
+from grpo_lab.evaluation.bars import text_chart
 from grpo_lab.evaluation.result import Evaluation
 from grpo_lab.hub.manifest import Manifest
 from grpo_lab.runs.provenance import provenance_of
@@ -22,12 +23,14 @@ def write_card(run: Run, repo_id: str, manifest: Manifest, evaluation: Evaluatio
         base_model=config.model if base_is_on_hub else None,
         library_name="peft" if is_adapter else "transformers",
         pipeline_tag="image-text-to-text" if sees else "text-generation",
-        tags=["grpo", "trl", "grpo-lab", config.env.name],
+        tags=["grpo" if manifest.step else "sft", "trl", "grpo-lab", config.env.name],
     )
-    warm_steps = run.steps_done("warm_start")
+    phases = []
+    if run.steps_done("warm_start"):
+        phases.append(f"{run.steps_done('warm_start')} supervised warm-start steps")
+    if manifest.step or not phases:
+        phases.append(f"{manifest.step} GRPO steps")
     origin = f", from the adapter {as_text(config.adapter)}" if config.adapter else ""
-    if warm_steps:
-        origin += f", after {warm_steps} supervised warm-start steps"
     whole = "Retrained weights of" if config.lora.all_weights else "An adapter merged into"
     what = "A PEFT adapter for" if is_adapter else whole
     local = "" if base_is_on_hub else " (a local folder, not published here)"
@@ -38,7 +41,7 @@ def write_card(run: Run, repo_id: str, manifest: Manifest, evaluation: Evaluatio
 
 # {as_text(repo_id)}
 
-{what} {as_text(config.model)}{local}, trained with GRPO Lab for {manifest.step} GRPO steps on the
+{what} {as_text(config.model)}{local}, trained with GRPO Lab for {" and then ".join(phases)} on the
 {config.env.name} environment{origin}. The reward is {weights}.
 
 ## Evaluation
@@ -100,8 +103,18 @@ def _evaluation(evaluation: Evaluation) -> str:
     # A constant reply is a cell of the person's data, or a model's reply to one.
     policies = {name: score.model_copy(update={"reply": None}) for name, score in evaluation.policies.items()}
     evaluation = evaluation.model_copy(update={"policies": policies})
-    tables = [_table(evaluation.table()), _table(evaluation.credits_table())]
-    return "\n\n".join([evaluation.verdict(), *tables, evaluation.method()])
+    chart = _fenced("\n".join(text_chart(evaluation.bars(), evaluation.main_measure)), "text")
+    credits = evaluation.credits_table()
+    scores = evaluation.labels or evaluation.fields  # their names are cells too, so only the summary is shown
+    parts = [
+        evaluation.verdict(),
+        chart,
+        _table(credits) if len(credits) > 1 else "",
+        _table(evaluation.table()),
+        scores.summary() if scores else "",
+        as_text(evaluation.method()),
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
 def _table(cells: list[list[str]]) -> str:

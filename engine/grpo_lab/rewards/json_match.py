@@ -164,12 +164,12 @@ def _is_accepted(wanted: Any, value: Any) -> bool:
         return len(wanted) == len(value) and all(map(_is_accepted, wanted, value))
     if isinstance(wanted, str) and isinstance(value, str):  # BFCL lists no variants of case or spacing
         return "".join(wanted.casefold().split()) == "".join(value.casefold().split())
-    return _is_same(wanted, value, typed=True)
+    return is_same(wanted, value, typed=True)
 
 
 def _compare(expected: Any, given: Any, typed: bool) -> Tally:
-    wanted, found = dict(_leaves(expected, ())), dict(_leaves(given, ()))
-    agreed = sum(path in found and _is_same(value, found[path], typed) for path, value in wanted.items())
+    wanted, found = dict(leaves(expected, ())), dict(leaves(given, ()))
+    agreed = sum(path in found and is_same(value, found[path], typed) for path, value in wanted.items())
     # An extra field that is null claims nothing, and Parquet cannot tell the answer's from a missing one.
     paths = wanted.keys() | {path for path, value in found.items() if value is not None}
     if wanted.keys() != found.keys() and given == {}:  # the empty object is no extra field
@@ -177,15 +177,15 @@ def _compare(expected: Any, given: Any, typed: bool) -> Tally:
     return Tally(agreed, len(paths))
 
 
-def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, dict | list) and value:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, (*path, key))
+            yield from leaves(item, (*path, key))
     else:
         yield path, value
 
 
-def _is_same(wanted: Any, value: Any, typed: bool) -> bool:
+def is_same(wanted: Any, value: Any, typed: bool) -> bool:
     """True is not 1, though 1.0 is. Unless a tool's schema fixes the types, so is "1.00"."""
     if isinstance(wanted, bool) != isinstance(value, bool):
         return False

@@ -48,7 +48,7 @@ class SetMatch(BuiltIn):
         given = marked_answer(sample.parsed.text)
         if not given:  # an empty set is said as [] or none
             return 0.0
-        return _f1(Counter(_label_keys(given)), Counter(_label_keys(sample.answer)))
+        return _f1(Counter(label_keys(given)), Counter(label_keys(sample.answer)))
 
 
 def words_of(text: str) -> list[str]:
@@ -77,7 +77,7 @@ def write_labels(answer: Answer) -> str:
     return ", ".join(labels_of(answer)) or "none"
 
 
-def _label_keys(answer: Answer) -> set[str]:
+def label_keys(answer: Answer) -> set[str]:
     keys = {plain_text(label.removeprefix("- ")).casefold() for label in labels_of(answer)}
     return set() if keys == {"none"} else keys
 

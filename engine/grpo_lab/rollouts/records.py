@@ -14,17 +14,19 @@ def reply_hash(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def _turn_record(turn: Turn, earlier: Turn | None) -> dict[str, Any]:
-    """A later turn also has what the model saw: its prompt, from the first line that is new."""
-    reply = turn.response.reply
-    record = {"text": reply.text, "token_count": reply.token_count, "finished": reply.finished}
-    if earlier is None:
-        return record
+def observation(turn: Turn, earlier: Turn) -> str:
+    """What the model saw at a later turn: its prompt, from the first line that is new."""
     before, now = (prompt_text(each.prompt) for each in (earlier, turn))
     said = f"{before}\n\n{earlier.response.reply.text}"
     same_lines = takewhile(lambda pair: pair[0] == pair[1], zip(before.split("\n"), now.split("\n"), strict=False))
     known = len(said) if now.startswith(said) else sum(len(line) + 1 for line, _ in same_lines)
-    return record | {"observation": now[known:].strip()}
+    return now[known:].strip()
+
+
+def _turn_record(turn: Turn, earlier: Turn | None) -> dict[str, Any]:
+    reply = turn.response.reply
+    record = {"text": reply.text, "token_count": reply.token_count, "finished": reply.finished}
+    return record | {"observation": observation(turn, earlier)} if earlier else record
 
 
 def group_record(group: Group, group_advantages: list[float], weights: Mapping[str, float]) -> dict[str, Any]:

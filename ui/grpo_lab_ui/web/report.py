@@ -14,19 +14,23 @@ from grpo_lab.evaluation.stored import Rows, read_rows
 from grpo_lab.runs.curves import Chart, charts_of
 from grpo_lab.runs.provenance import check_unchanged
 from grpo_lab.runs.run import Run
-from grpo_lab_ui.web.evaluation_views import changes_view, evaluation_view, slices_view
+from grpo_lab_ui.web.answer_views import answers_view
+from grpo_lab_ui.web.evaluation_views import changes_view, earlier_note, evaluation_view, slices_view
 from grpo_lab_ui.web.markup import Html, join, tag
 from grpo_lab_ui.web.run_views import findings_view
 
 PAGE, ROWS = "report.html", "rows.csv"
-STYLES = [Path(__file__).parent / "static" / name for name in ("report.css", "style.css")]
+STYLES = [Path(__file__).parent / "static" / name for name in ("report.css", "style.css", "evaluation.css")]
 COLUMNS_SLICED = 4
 
 
-def write_report(run: Run, evaluation: Evaluation, folder: Path, columns: Sequence[str] = ()) -> Path:
-    """Returns the page's path. With no `columns`, it slices by those that have few values."""
+def write_report(run: Run, evaluation: Evaluation, folder: Path, columns: Sequence[str] = (), rival: str = "") -> Path:
+    """Returns the page's path.
+
+    With no `columns`, it slices by those that have few values. With no `rival`, it looks closer against the reference.
+    """
     check_unchanged(run)
-    rows, judged, rival = read_rows(run, evaluation), evaluation.judged, evaluation.reference
+    rows, judged, rival = read_rows(run, evaluation), evaluation.judged, rival or evaluation.reference
     if rows is None:
         raise InputError("This evaluation was stored without its rows. Evaluate again.")
     closer = []
@@ -45,7 +49,9 @@ def write_report(run: Run, evaluation: Evaluation, folder: Path, columns: Sequen
     body = join(
         tag("h1", run.label()),
         tag("p", f"{config.model} on {config.env.name}, trained with GRPO Lab.", css="muted"),
+        earlier_note(run, evaluation),
         evaluation_view(evaluation),
+        answers_view(evaluation),
         findings_view(findings_of(run)),
         tag("div", *(_picture(chart, run, folder) for chart in charts_of(run)), css="charts"),
         *closer,

@@ -50,7 +50,7 @@ def serve(host: str | None = None, port: int | None = None, open_browser: bool =
             footer_links=[],
             theme=THEME,
             css=space_panel.CSS,
-            css_paths=Path(__file__).parent / "static" / "style.css",
+            css_paths=[Path(__file__).parent / "static" / name for name in ("style.css", "evaluation.css")],
         )
     except (OSError, OverflowError) as error:
         raise InputError(f"--host, --port: cannot listen on {host}:{port or 7860}. {error}") from None
