@@ -2,6 +2,9 @@
 
 import asyncio
 import inspect
+import linecache
+import re
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +13,7 @@ from typing import Any
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import Message, messages_of, prompt_text
 from grpo_lab.process.sandbox import describe
-from grpo_lab.process.user_code.modules import import_file
+from grpo_lab.process.user_code.modules import import_file, return_place
 from grpo_lab.rewards.replies import ParsedReply
 from grpo_lab.rewards.sample import Sample
 
@@ -54,12 +57,13 @@ class RewardFile:
         try:
             scores = self._call(function, samples, progress)
         except Exception as error:
-            raise InputError(describe(error) + self._failing_sample(function, samples, progress, error)) from None
-        scores = scores.tolist() if hasattr(scores, "tolist") else scores
-        if not isinstance(scores, list | tuple) or len(scores) != len(samples):
-            got = f"{len(scores)} scores" if isinstance(scores, list | tuple) else repr(scores)[:100]
-            raise InputError(f"it returned {got} for {len(samples)} completions, and must return a list with one each")
-        return [_checked(score, number, samples) for number, score in enumerate(scores)]
+            hint = _missing_column(error, samples) or self._failing_sample(function, samples, progress, error)
+            raise InputError(describe(error) + hint) from None
+        try:
+            return _checked_list(scores, samples)
+        except InputError as error:
+            place = return_place(function)
+            raise InputError(f"{error} ({place})" if place else str(error)) from None
 
     def _call(self, function: Any, samples: Sequence[Sample], progress: dict[str, int]) -> Any:
         offered = _arguments(samples, progress)
@@ -79,6 +83,29 @@ class RewardFile:
                 if describe(alone) == describe(error):
                     return _which(number, samples)
         return ""
+
+
+def _missing_column(error: Exception, samples: Sequence[Sample]) -> str:
+    """If the function asked for a column that there is not, as an argument or from its **kwargs."""
+    missing = re.search(r"missing \d+ required [\w-]+ arguments?: '(\w+)'", str(error))
+    if isinstance(error, TypeError) and missing:
+        wanted = missing[1]
+    elif isinstance(error, KeyError) and error.args and _is_kwargs_lookup(error):
+        wanted = str(error.args[0])
+    else:
+        return ""
+    columns = list(dict.fromkeys(name for sample in samples for name in sample.columns))
+    if wanted in columns:
+        return ""
+    offered = ", ".join(dict.fromkeys([*columns, "answer", "prompts", "completions"]))
+    return f". There is no column {wanted!r}. A function can take: {offered}."
+
+
+def _is_kwargs_lookup(error: KeyError) -> bool:
+    """Does the line that failed index its function's own **kwargs?"""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    keywords = inspect.getargvalues(frame).keywords
+    return keywords is not None and f"{keywords}[" in linecache.getline(frame.f_code.co_filename, line)
 
 
 def _arguments(samples: Sequence[Sample], progress: dict[str, int]) -> dict[str, Any]:
@@ -123,6 +150,14 @@ def _message(reply: ParsedReply) -> Message:
     if reply.calls:
         message["tool_calls"] = [{"type": "function", "function": call} for call in reply.calls]
     return message
+
+
+def _checked_list(scores: Any, samples: Sequence[Sample]) -> list[float | None]:
+    scores = scores.tolist() if hasattr(scores, "tolist") else scores
+    if not isinstance(scores, list | tuple) or len(scores) != len(samples):
+        got = f"{len(scores)} scores" if isinstance(scores, list | tuple) else repr(scores)[:100]
+        raise InputError(f"it returned {got} for {len(samples)} completions, and must return a list with one each")
+    return [_checked(score, number, samples) for number, score in enumerate(scores)]
 
 
 def _checked(score: Any, number: int, samples: Sequence[Sample]) -> float | None:

@@ -2,11 +2,15 @@
 
 import ast
 import importlib.util
+import inspect
 import os
 import sys
+from collections.abc import Callable
+from difflib import get_close_matches
 from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.process.user_code.data_files import matching_files
@@ -14,21 +18,60 @@ from grpo_lab.process.user_code.named_files import named_paths, string_literals
 from grpo_lab.process.user_code.opened_files import origins_of, watch_opened_files
 
 UPGRADE_STEP = "Replace `engine.envs.contract` and `engine.images` with `grpo_lab`: from grpo_lab import Environment."
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def reward_functions(source: str | bytes, name: str) -> list[str]:
     """The public functions that take `completions`."""
+    return [node.name for node in _public_functions(_parse(source, name)) if "completions" in _arguments(node)]
+
+
+def check_reward_functions(source: str | bytes, name: str, allow_unused: bool) -> None:
+    """Refuse a function that was meant as a layer and is none: nothing in the file uses it, so it is no helper.
+
+    A file may have other uses, and with `allow_unused` only an argument that is nearly `completions` gives it away.
+    """
+    tree = _parse(source, name)
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for node in _public_functions(tree):
+        arguments = _arguments(node)
+        if "completions" in arguments or node.name in used:
+            continue
+        mistyped = get_close_matches("completions", arguments, n=1, cutoff=0.75)
+        opening = f"{node.name} ({name}, line {node.lineno}) is not a layer, as it has no argument called completions."
+        if mistyped:
+            raise InputError(f"{opening} Is {mistyped[0]} a slip for it? If it is no layer, begin its name with _.")
+        if not allow_unused:
+            raise InputError(f"{opening} Add one or, if it is no layer, begin its name with _.")
+
+
+def return_place(function: Callable[..., Any]) -> str:
+    """Like "own.py, line 7": its return statement or, if it has several or none, its first line. Empty if unknown."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or not Path(code.co_filename).is_file():
+        return ""
+    file = Path(code.co_filename)
+    line = code.co_firstlineno
+    for node in ast.walk(_parse(file.read_bytes(), file.name)):
+        if isinstance(node, Function) and line in [each.lineno for each in (node, *node.decorator_list)]:
+            returns = [each.lineno for each in ast.walk(node) if isinstance(each, ast.Return)]
+            return f"{file.name}, line {returns[0] if len(returns) == 1 else node.lineno}"
+    return f"{file.name}, line {line}"
+
+
+def _parse(source: str | bytes, name: str) -> ast.Module:
     try:
-        tree = ast.parse(source)
+        return ast.parse(source)
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{name} is not valid Python: {error}".replace("<unknown>, ", "")) from None
-    return [
-        node.name
-        for node in tree.body
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-        and not node.name.startswith("_")
-        and "completions" in [argument.arg for argument in node.args.args + node.args.kwonlyargs]
-    ]
+
+
+def _public_functions(tree: ast.Module) -> list[Function]:
+    return [node for node in tree.body if isinstance(node, Function) and not node.name.startswith("_")]
+
+
+def _arguments(function: Function) -> list[str]:
+    return [argument.arg for argument in function.args.args + function.args.kwonlyargs]
 
 
 def with_local_imports(file: Path) -> list[Path]:
