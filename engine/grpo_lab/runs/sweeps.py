@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_lab.config.loading import INPUT_KEYS, override, settings_of, with_paths
 from grpo_lab.config.run_config import RunConfig
+from grpo_lab.config.stage_rates import with_stage_rates_scaled
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.files import write_text
 from grpo_lab.runs.inputs import name_by_content
@@ -31,7 +32,8 @@ def sweep(config: RunConfig, lists: Sequence[str]) -> dict[str, RunConfig]:
     configs = {}
     for number, changes in enumerate(product(*axes.values()), start=1):
         name = " ".join(changes)
-        configs[name if len(name) <= MAX_NAME_LENGTH else f"{number} of {count}"] = override(config, changes)
+        varied = with_stage_rates_scaled(config, override(config, changes))
+        configs[name if len(name) <= MAX_NAME_LENGTH else f"{number} of {count}"] = varied
     return configs
 
 
