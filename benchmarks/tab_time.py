@@ -85,13 +85,12 @@ def _actions(case: Case, page: Page, url: str) -> Iterator[Action]:
     yield "Publish: push", until("#publish-outcome", "Pushed to", press, "Push to the Hub")
 
     go_to("Train")
-    browsing.fill_in(page, {"model": case.run.config.model, "train.max_steps": 1})
-    browsing.unfold(page, "Task:", "Reward layers")
-    browsing.pick(page, "Task", re.compile("^dataset"))
-    upload = page.locator("#task-dataset input[type=file]").first
-    yield "Train: upload and preview", until("#preview", "The model gets exactly", upload.set_input_files, data)
-    page.get_by_role("checkbox", name="exact_match").check()
-    page.get_by_label("Reward bench").fill("1\n2")
-    yield "Train: reward bench", until("#bench", "This row's answer", press, "Score these")
+    upload = page.locator("#bring-data input[type=file]")
+    yield "Train: upload", until("#lines", "rows.csv", upload.set_input_files, data)
+    settings = {"model": case.run.config.model, "train.max_steps": 1, "warm_start.steps": 0}
+    yield "Train: plan and preview", until("#preview", "The model gets exactly", browsing.fill_in, page, settings)
+    browsing.unfold(page, "Reward bench")
+    page.get_by_label("Completions to try").fill("1\n2")
+    yield "Train: reward bench", until("#bench", "This row’s answer", press, "Score these")
     yield "Train: check", until("#preflight", "Projected time", press, "Check first: will it learn?")
     yield "Train: start", until("#status .state", "queued|running", press, "Start training")

@@ -6,7 +6,7 @@ import re
 from playwright.sync_api import expect
 
 from grpo_lab.runs.sweeps import differing_settings
-from tests.support.browser import download, field, fill_in, go_to, open_page, pick, pick_several, press, serving, unfold
+from tests.support.browser import download, field, fill_in, go_to, open_page, pick, pick_several, press, serving
 from tests.support.tiny import dataset_config, train_here, write_questions
 
 NAME = "<b>mine</b>"
@@ -15,7 +15,6 @@ NAME = "<b>mine</b>"
 def test_check_apply_a_remedy_and_queue_two_seeds(browser, model, store):
     with serving() as (url, *_):
         page = open_page(browser, url)
-        unfold(page, "Sampling", "Warm start", "Evaluation", "Queue several runs")
         fill_in(page, {"model": model, "train.max_steps": 2, "warm_start.steps": 0, "eval.episodes": 0})
         fill_in(page, {"sampling.max_completion_length": 2})
         press(page, "Check first: will it learn?")
@@ -25,8 +24,8 @@ def test_check_apply_a_remedy_and_queue_two_seeds(browser, model, store):
         expect(field(page, "sampling.max_completion_length").locator("input")).to_have_value("8")
         expect(field(page, "warm_start.steps").locator("input")).to_have_value("200")
 
-        fill_in(page, {"warm_start.steps": 0})
-        page.get_by_label("Seeds").fill("3, 4")
+        fill_in(page, {"warm_start.steps": 0, "seeds": "3, 4"})
+        expect(page.locator("#line-runs")).to_contain_text("2 runs")
         press(page, "Start training")
         expect(page.locator("#runs-table .state.finished")).to_have_count(2)
         expect(page.locator("#differences tbody tr")).to_have_text(["Seed34"])
@@ -78,7 +77,7 @@ def test_mend_a_run_by_cloning_it_then_rename_and_delete(browser, model, store, 
         go_to(page, "Monitor")
         expect(page.locator("#findings")).to_contain_text("Most groups teach nothing")
         press(page, "Clone this run with those settings")
-        expect(page.locator("#refusal")).to_contain_text(f"settings of {run.id}")
+        expect(page.locator("#origin")).to_contain_text(f"Clone of {run.id}")
         press(page, "Start training")
         expect(page.locator("#status")).to_be_visible()
         (clone,) = set(store.runs()) - {run}

@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.browser import field, fill_in, go_to, open_page, pick, press, serving, unfold
+from tests.support.browser import choose_preset, field, fill_in, go_to, open_page, pick, press, serving
 from tests.support.tiny import tiny_config, train_here
 from tests.support.tiny_vision import picture, save_vision_model
 
@@ -12,14 +12,9 @@ from tests.support.tiny_vision import picture, save_vision_model
 def test_stages_are_edited_in_the_form_and_marked_on_the_charts(browser, model, store):
     with serving() as (url, *_):
         page = open_page(browser, url)
-        page.get_by_role("combobox", name="Preset").click()
-        page.get_by_role("option", name="lifestack-cpu").click()
-        expect(field(page, "train.max_steps").locator("input")).to_have_value("30")
-        unfold(page, "Curriculum", "Warm start", "Evaluation", "Sampling")
-        for row, total in enumerate(["15", "5", "6"]):
-            page.locator(f"#stages [data-row='{row}'][data-col='1']").last.dblclick()
-            page.locator("#stages textarea:focus").fill(str(row + 1))  # it waits for the cell's editor
-            page.keyboard.press("Enter")
+        choose_preset(page, "lifestack-cpu")
+        for number, total in enumerate(["15", "5", "6"], start=1):
+            fill_in(page, {f"stages.{number}.steps": number})
             expect(field(page, "train.max_steps").locator("input")).to_have_value(total)
         fill_in(page, {"model": model, "warm_start.steps": 0, "eval.episodes": 2, "sampling.max_completion_length": 2})
         press(page, "Start training")

@@ -5,9 +5,7 @@ import os
 import shutil
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
-import gradio as gr
 import pytest
 import torch
 from huggingface_hub import constants
@@ -24,7 +22,6 @@ from grpo_lab.runs.choices import choose
 from grpo_lab.runs.reporter import Reporter
 from grpo_lab.training.sources import fix_sources
 from grpo_lab.training.worker import work
-from grpo_lab_ui.web.form.settings_form import SettingsForm
 from tests.support.cards import IDS, code_in
 from tests.support.stand_in_hub import TOKEN, Repo
 from tests.support.tiny import stopping_at, tiny_config, train_here
@@ -206,24 +203,6 @@ def test_a_resume_after_an_upgrade_keeps_both_versions(model, store, monkeypatch
     resumed(run)
     versions = json.loads((run.folder / "provenance.json").read_bytes())["versions"]
     assert versions["python"][1:] == ["3.99.0"] and len(versions["transformers"]) == 1
-
-
-def test_the_form_drops_a_cloned_revision_when_the_model_is_changed(store):
-    config = tiny_config("org/one", model_revision="abc")
-    with gr.Blocks():
-        form = SettingsForm(SimpleNamespace(store=store, QUIET={}), config)
-        form.lay_out_essentials()
-        form.lay_out_task(gr.Accordion())
-        form.lay_out_layers(gr.Accordion())
-        form.lay_out_the_rest()
-    values = {component: component.value for component in form.inputs}
-    values |= {form.filled: form.filled_with(config)[form.filled], form.stages.table: []}
-    fields = {field.key: field.component for field in form.fields}
-    assert form.read(values).model_revision == "abc"
-    values[fields["model"]] = "org/two"
-    assert form.read(values).model_revision is None
-    values[fields["model_revision"]] = "def"
-    assert form.read(values).model_revision == "def"
 
 
 def test_a_starting_adapter_is_loaded_at_its_revision(model, store, hub):

@@ -198,7 +198,7 @@ def test_in_a_browser_a_visitor_tries_a_run_and_the_owner_signs_in_and_publishes
 
     space.provider.user, space.provider.lifetime = OWNER, 3600
     page.get_by_role("link", name="Sign in with Hugging Face").click()
-    expect(page.get_by_role("button", name="Start training")).to_be_visible()
+    expect(page.get_by_role("heading", name="Try a demo")).to_be_visible()
     go_to(page, "Runs")
     box = page.get_by_label("Show the selected run to visitors")
     expect(box).to_be_checked()

@@ -87,14 +87,47 @@ def field(page, key):
     return page.locator(f"#field-{key.replace('.', '-')}")
 
 
+def settle(page):
+    """Waits until the Train tab shows the answer to all that it was told."""
+    expect(page.locator("#train:not([data-waiting]) > div")).to_be_attached()
+
+
+def choose_preset(page, name):
+    settle(page)
+    if page.locator("#draft").count():
+        press(page, "← Choose another task")
+    page.get_by_role("combobox", name="Preset").select_option(name)
+    expect(page.locator("#origin")).to_contain_text(f"Preset {name}.")
+
+
 def fill_in(page, values):
+    """Fields of the Train tab, by key. On its first page, the quickstart is chosen first."""
     for key, value in values.items():
-        field(page, key).locator("input").fill(str(value))
+        _open_advanced(page)
+        for group in page.locator(".group:not([open])", has=field(page, key)).all():
+            group.locator("summary").click()
+        control = field(page, key).locator("input[type=text], textarea")
+        control.fill(str(value))
+        control.blur()
+    settle(page)
 
 
 def unfold(page, *titles):
     for title in titles:
-        page.get_by_role("button", name=title).click()
+        if page.get_by_role("tab", name="Train", selected=True).count():
+            _open_advanced(page)
+            for summary in page.locator("#train details:not([open]) > summary", has_text=title).all():
+                summary.click()
+        else:
+            page.get_by_role("button", name=title).click()
+
+
+def _open_advanced(page):
+    settle(page)
+    if page.locator("#ways").count():
+        choose_preset(page, "quickstart")
+    if page.locator("#advanced:not([open])").count():
+        page.locator("#advanced > summary").click()
 
 
 def pick(page, label, option):

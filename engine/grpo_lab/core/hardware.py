@@ -2,7 +2,9 @@
 
 import os
 import subprocess
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -37,10 +39,31 @@ def count_gpus() -> int:
     return len(_visible_gpus())
 
 
+def count_cores() -> int:
+    """Those that this process may use. A container, as on a Space, shows all of its host's."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # "max" is no limit
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text(encoding="utf-8").split())
+        cores = min(cores, max(1, quota // period))
+    return cores
+
+
+@cache
+def has_fast_bf16() -> bool:
+    """Of the CPU. Only Linux says, and elsewhere the answer is no."""
+    try:
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text(encoding="utf-8")
+    except OSError:
+        return False
+
+
 def describe_hardware() -> str:
     if gpu := find_gpu():
         return f"{gpu.name}, {gpu.memory_bytes / 2**30:.0f} GB"
-    return f"{os.cpu_count()} CPU cores, {psutil.virtual_memory().total / 2**30:.0f} GB, no NVIDIA GPU"
+    cores = count_cores()
+    return f"{cores} CPU core{'s' * (cores > 1)}, {psutil.virtual_memory().total / 2**30:.0f} GB, no NVIDIA GPU"
 
 
 def suggested_preset() -> str:

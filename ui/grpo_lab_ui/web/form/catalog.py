@@ -19,6 +19,7 @@ SECTIONS = {
     "curriculum": "Curriculum",
     "backend": "Back ends",
 }
+NUMBERS = (int, float, int | None, float | None)
 
 
 @cache

@@ -12,7 +12,7 @@ from grpo_lab_ui.web.form.catalog import specs_for
 
 WITHOUT_A_FIELD = {"rewards": "Reward layers", "stages": "Stages", "env.name": "Task"}
 SET_FLAG = re.compile(r"(?P<verb>\b(?:[Aa]dd|[Uu]se|[Pp]ass) )?`?--set (?P<key>[\w.]+)=(?P<value>[^\s`]*[^\s`.,;])`?")
-OPENING_KEY = re.compile(r"^[a-z_][\w.]*(?=: )", re.MULTILINE)
+OPENING_KEY = re.compile(r"^[a-z_][\w.]*(?<!\.py)(?=: )", re.MULTILINE)
 # With a dot or an underscore, so no ordinary word. Not inside a path, an address or a quotation of someone's text.
 KEY_IN_TEXT = re.compile(r"""(?<![\w./\\'"“-])`?([a-z]+(?:[._][a-z0-9]+)+)`?(?![\w/\\(='"”-]|\.\w)""")
 
@@ -57,8 +57,7 @@ def in_page_words(message: Exception | str, env_name: str = "dataset") -> str:
         return f"“{label}”" if label else match[0]
 
     text = SET_FLAG.sub(for_flag, str(message))
-    if not text.startswith("rewards.py"):
-        text = OPENING_KEY.sub(for_opening, text)
+    text = OPENING_KEY.sub(for_opening, text)
     return KEY_IN_TEXT.sub(for_key, text)
 
 

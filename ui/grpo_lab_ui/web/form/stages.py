@@ -1,82 +1,51 @@
-"""The curriculum's stages as a table: a row for each, and a column for each thing that a stage can change."""
+"""The curriculum's stages as rows of text: a row for each, and a cell for each thing that a stage can change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import gradio as gr
 
 from grpo_lab.config.sections import Stage
 from grpo_lab.core.errors import ConfigError
 
-COLUMNS = list(Stage.model_fields)
-SPARE_ROWS = 3
-HELP = (
-    "A row is a stage, and a cell’s menu adds one. An empty cell keeps the run’s own setting, or the difficulty "
-    "reached. Write layer weights as format=1, success=0. If GRPO steps is not their sum, the stages are stretched."
-)
+COLUMNS = Stage.model_fields
+NEW_STAGE = {"steps": 10}
 
 
-class StageTable:
-    def __init__(self, stages: list[dict[str, Any]], fold: gr.Accordion) -> None:
-        self.fold = fold
-        gr.HTML(f'<p class="muted">{HELP}</p>')
-        self.table = gr.Dataframe(
-            _rows(stages),
-            headers=[str(Stage.model_fields[name].title) for name in COLUMNS],
-            datatype="str",
-            type="array",
-            column_count=len(COLUMNS),
-            column_widths=[
-                {"rewards": "220px", "steps": "70px", "temperature": "125px"}.get(name, "110px") for name in COLUMNS
-            ],
-            wrap=True,
-            interactive=True,
-            show_label=False,
-            elem_id="stages",
-        )
-
-    def keep_in_step(self, first: gr.Number, max_steps: gr.Textbox, quiet: Mapping[str, Any]) -> None:
-        """Editing the stages sets the run's length to their sum."""
-
-        def total(rows: list[list[Any]], start: float | None) -> Any:
-            lengths = [stage.get("steps", "") for stage in _stages(rows)][max(0, int(start or 1) - 1) :]
-            return str(sum(map(int, lengths))) if lengths and all(map(str.isdecimal, lengths)) else gr.skip()
-
-        gr.on(
-            [self.table.input, first.input], total, [self.table, first], max_steps, trigger_mode="always_last", **quiet
-        )
-
-    def filled_with(self, stages: list[dict[str, Any]]) -> dict[Any, Any]:
-        return {self.table: _rows(stages)}
-
-    def read(self, values: Mapping[Any, Any]) -> dict[str, Any]:
-        stages = enumerate(_stages(values[self.table]), start=1)
-        return {"stages": [stage | {"rewards": _weights(stage.get("rewards", ""), number)} for number, stage in stages]}
-
-
-def _rows(stages: list[dict[str, Any]]) -> list[list[str]]:
-    def cell(value: Any) -> str:
-        if isinstance(value, dict):
-            return ", ".join(f"{name}={weight:g}" for name, weight in value.items())
-        return "" if value is None else str(value)
-
+def stage_rows(stages: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
+    """From a config's stages, or from rows, which it copies."""
     rows = []
-    for stage in stages + [{}] * SPARE_ROWS:
-        rows.append([cell(stage.get(name)) for name in COLUMNS])
+    for stage in stages:
+        rows.append({column: _cell(stage.get(column)) for column in COLUMNS})
     return rows
 
 
-def _stages(rows: list[list[Any]]) -> list[dict[str, str]]:
+def stages_from_rows(rows: Sequence[Mapping[str, str]]) -> list[dict[str, Any]]:
     stages = []
-    for row in rows:
-        cells = ["" if cell is None else str(cell).strip() for cell in row]
-        if any(cells):
-            stages.append({name: cell for name, cell in zip(COLUMNS, cells, strict=False) if cell})
+    for number, row in enumerate(rows, start=1):
+        filled = {column: cell for column, cell in row.items() if cell}
+        stages.append(filled | {"rewards": _weights(row["rewards"], number)})
     return stages
 
 
+def total_steps(settings: Mapping[str, Any]) -> int | None:
+    """Of the stages that would run. None if a cell holds no whole number."""
+    try:
+        first = int(settings.get("curriculum.start_stage", 1))
+        return sum(int(stage["steps"]) for stage in settings.get("stages", [])[first - 1 :])
+    except (KeyError, ValueError):
+        return None
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}={weight}" for name, weight in value.items())
+    return "" if value is None else str(value)
+
+
 def _weights(text: str, number: int) -> dict[str, str]:
-    pairs = [part.partition("=") for part in text.split(",") if part.strip()]
-    if not all(equals for _, equals, _ in pairs):
-        raise ConfigError({f"stages.{number}.rewards": "write them as layer=weight, with commas between"})
-    return {name.strip(): weight.strip() for name, _, weight in pairs}
+    weights = {}
+    for part in filter(str.strip, text.split(",")):
+        name, equals, weight = part.partition("=")
+        if not equals:
+            raise ConfigError({f"stages.{number}.rewards": "write them as layer=weight, with commas between"})
+        weights[name.strip()] = weight.strip()
+    return weights

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import gradio as gr
 
 from grpo_lab.config.loading import preset_names, settings_of
-from grpo_lab.config.sections import Eval, Sampling
+from grpo_lab.config.sections import Eval
 from grpo_lab.core.errors import InputError, LabError
 from grpo_lab.evaluation.api_model import API_PREFIX, KEY_VARIABLE
 from grpo_lab.evaluation.breakdown import column_names
@@ -24,7 +24,7 @@ from grpo_lab_ui.web.answer_views import answers_view
 from grpo_lab_ui.web.context import Context, run_choices
 from grpo_lab_ui.web.downloads import download_button
 from grpo_lab_ui.web.evaluation_views import changes_view, earlier_note, evaluation_view, slices_view
-from grpo_lab_ui.web.form.fields import add_fields, specs_of
+from grpo_lab_ui.web.form.fields import add_fields
 from grpo_lab_ui.web.markup import Html, note, table, tag
 from grpo_lab_ui.web.report import PAGE, ROWS, write_report
 
@@ -61,10 +61,9 @@ def build(context: Context, tab: gr.Tab) -> None:
             info = "Any number; the verdict is against the first. Empty is start, base and every scripted policy."
             against = gr.Dropdown([], label="Against", info=info, multiselect=True, allow_custom_value=True, scale=1)
         gr.HTML(_rivals_help())
-        specs = specs_of(Eval, "eval.") | specs_of(Sampling, "sampling.")
-        fields = add_fields({key: specs[key] for key in UP_FRONT}, {}, (), id_prefix="evaluate")
+        fields = add_fields(UP_FRONT, id_prefix="evaluate")
         with gr.Accordion("Decoding, and other tasks to catch regressions", open=False):
-            fields += add_fields({key: specs[key] for key in FOLDED}, {}, (), id_prefix="evaluate")
+            fields += add_fields(FOLDED, id_prefix="evaluate")
             info = "Presets, other runs’ tasks or TOML files, on which the same models are compared too."
             tasks = gr.Dropdown([], label="Other tasks", info=info, multiselect=True, allow_custom_value=True)
         with gr.Row():
