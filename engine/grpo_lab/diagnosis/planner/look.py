@@ -23,6 +23,7 @@ UNSEEN_SETTINGS = ("train.", "eval.", "warm_start.", "default_checkpoint", "seed
 
 
 class Look(NamedTuple):
+    model_width: int
     train_size: int
     validation_size: int | None  # None if there is no end to them
     test_size: int | None

@@ -75,6 +75,7 @@ def measure(config: RunConfig, report: Callable[[Progress], None], import_second
             teacher = scripted_actor(lambda episode, _: env.demonstration(episode) or "")
             shown = fmean(_totals(task, _sample(task, teacher, demonstrations[:TIMED_PROBLEMS], 1)[0]))
         return Look(
+            model_width=policy.transformer.config.get_text_config().hidden_size,
             train_size=env.train_size,
             validation_size=env.held_out_size("validation"),
             test_size=env.held_out_size("test"),

@@ -14,7 +14,9 @@ FREE_REPLY_TOKENS = 96  # for the look, where nothing says how long a reply shou
 WORKING_TOKENS = 256
 REPLY_MARGIN = 1.25
 
-ADAPTER = {"lora.rank": 32, "lora.alpha": 32}
+ADAPTER = {"lora.rank": 16, "lora.alpha": 32}
+ADAMW_RATE, ALL_WEIGHTS_RATE = 1e-3, 5e-5
+MUON_RATE, MUON_WIDTH, MUON_STEPS = 3e-3, 576, 100  # and the model's width and the length that it suits
 BATCH_SIZE = 16
 MOST_EPOCHS, USUAL_EPOCHS, FEWEST_STEPS = 10, 4, 60
 LITTLE_SIGNAL = 0.25  # of groups
@@ -142,8 +144,8 @@ def _plan_warm_start(
         return 0.0
     config = draft.config()
     budget = 60 * (config.train.max_minutes or math.inf)
-    rate = 5e-5 if config.lora.all_weights else 1e-3
-    draft.choose({"warm_start.source": source, "warm_start.batch_size": BATCH_SIZE, "warm_start.learning_rate": rate})
+    draft.choose({"warm_start.source": source, "warm_start.batch_size": BATCH_SIZE})
+    draft.choose({"warm_start.learning_rate": ALL_WEIGHTS_RATE if config.lora.all_weights else ADAMW_RATE})
     if source == "best_samples":
         draft.choose({"warm_start.steps": FEWEST_STEPS, "warm_start.tries": 512})
         settings = draft.config().warm_start
@@ -157,8 +159,10 @@ def _plan_warm_start(
     share = max(0.3, 1 - SPARE_SHARE - evaluation_seconds / budget) if look else 0.7
     affordable = share * budget / step_seconds if step_seconds else math.inf
     draft.choose({"warm_start.time_share": round(share, 2)})
+    steps = draft.config().warm_start.steps or min(max(FEWEST_STEPS, USUAL_EPOCHS * epoch), affordable)
+    _choose_muon(draft, look.model_width if look else MUON_WIDTH, steps)
     if draft.is_given("warm_start.steps"):
-        return draft.config().warm_start.steps * step_seconds
+        return steps * step_seconds
 
     most = _within(MOST_EPOCHS * epoch, FEWEST_STEPS, 100_000)
     # A check is a forward pass over the validation rows, which costs about half of training on as many.
@@ -167,7 +171,16 @@ def _plan_warm_start(
     draft.choose({"warm_start.steps": most, "warm_start.eval_steps": min(most, round(between))})
     if draft.config().warm_start.eval_steps:
         draft.choose({"warm_start.patience": 2})
-    return min(max(FEWEST_STEPS, USUAL_EPOCHS * epoch), affordable) * step_seconds
+    return steps * step_seconds
+
+
+def _choose_muon(draft: Draft, width: int, steps: float) -> None:
+    """It needs fewer steps than AdamW, but trains matrices alone. A wider model or a longer run wants a lower rate."""
+    config = draft.config()
+    if config.lora.all_weights or config.adapter or draft.given.get("warm_start.optim", "muon") != "muon":
+        return
+    rate = MUON_RATE * min(1, MUON_WIDTH / width) * min(1, MUON_STEPS / steps) ** 0.3
+    draft.choose({"warm_start.optim": "muon", "warm_start.learning_rate": float(f"{rate:.2g}")})
 
 
 def _plan_grpo(draft: Draft, source: str | None, look: Look | None) -> float:
