@@ -42,7 +42,7 @@ def _sample(
     actor = model_actor(policy, Decoding.of(config.sampling))
     groups: dict[int, Group] = {}
     for done, start in enumerate(starts):
-        reporter.report("sampling", done, len(starts))
+        reporter.report("sampling", done, 0 if seconds_left else len(starts))
         batch = places[start : start + at_once]
         problems = [span.start_of(task.env.problem("train", index)) for index in batch]
         seed = derive_seed(config.seed, "best_samples", start)

@@ -32,12 +32,11 @@ class Look(NamedTuple):
     reward: float  # the starting model's mean
     groups: int
     groups_with_signal: int
-    reply_tokens: int  # in the longest of its better replies
-    cut_off_share: float
+    reply_tokens: int  # that most of its better replies stay within
+    cut_off_share: float  # of those
     loading_seconds: float
     demonstration_seconds: float  # to train on one
-    sample_seconds: float  # for one rollout among a group's
-    problem_seconds: float  # for one rollout of a problem by itself, as in evaluation
+    rollout_seconds: float  # to sample and score one, in a batch
 
 
 _kept: dict[str, tuple[float, Look]] = {}

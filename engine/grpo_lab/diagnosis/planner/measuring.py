@@ -33,8 +33,10 @@ from grpo_lab.training.sft import Sft
 DEMONSTRATIONS_READ = 2000
 EPISODES_READ = 32  # each is played to its end
 LENGTH_PERCENTILE = 99.5
+BETTER_PERCENTILE = 85  # by reward
+USUAL_PERCENTILE = 75  # by length, among those
 TIMED_TOKENS = 384
-GROUPS, SAMPLES = 8, 8
+GROUPS, SAMPLES = 8, 6
 SEARCH_SECONDS = 20  # for a first group with signal
 MOST_GROUPS = 64
 TIMED_PROBLEMS = 32
@@ -61,15 +63,15 @@ def measure(config: RunConfig, report: Callable[[Progress], None], import_second
         actor = model_actor(policy, Decoding.of(config.sampling))
         problems = problems_for_step(env, range(env.train_size), 0, "look", 0, MOST_GROUPS)
         problems = [task.span().start_of(problem) for problem in problems]
-        groups, seconds = _sample(task, actor, problems[:TIMED_PROBLEMS] if lengths else problems[:GROUPS], 1)
-        problem_seconds = sample_seconds = seconds / len(groups)
-        if not lengths:
+        if lengths:
+            groups, seconds = _sample(task, actor, problems[:TIMED_PROBLEMS], 1)
+        else:
             groups, seconds = _search_for_signal(task, actor, problems)
-            sample_seconds = seconds / len(groups) / SAMPLES
 
         totals = _totals(task, groups)
         responses = [[turn.response for turn in rollout.turns] for group in groups for rollout in group.rollouts]
-        better = [own for own, total in zip(responses, totals, strict=True) if total >= fmean(totals) - 1e-9]
+        bar = np.percentile(totals, BETTER_PERCENTILE, method="higher")
+        better = [each for own, total in zip(responses, totals, strict=True) if total >= bar for each in own]
         shown = None
         if lengths:
             teacher = scripted_actor(lambda episode, _: env.demonstration(episode) or "")
@@ -84,12 +86,11 @@ def measure(config: RunConfig, report: Callable[[Progress], None], import_second
             reward=fmean(totals),
             groups=len(groups),
             groups_with_signal=0 if lengths else without_signal(groups, task.weights).count(False),
-            reply_tokens=max(len(each.completion_ids) for own in better for each in own),
-            cut_off_share=fmean(not each.reply.finished for own in better for each in own),
+            reply_tokens=round(np.percentile([len(each.completion_ids) for each in better], USUAL_PERCENTILE)),
+            cut_off_share=fmean(not each.reply.finished for each in better),
             loading_seconds=loading_seconds,
             demonstration_seconds=demonstration_seconds,
-            sample_seconds=sample_seconds,
-            problem_seconds=problem_seconds,
+            rollout_seconds=seconds / len(totals),
         )
 
 

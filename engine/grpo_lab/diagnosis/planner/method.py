@@ -13,6 +13,7 @@ UNBUDGETED_GRPO_STEPS = 500
 FREE_REPLY_TOKENS = 96  # for the look, where nothing says how long a reply should be
 WORKING_TOKENS = 256
 REPLY_MARGIN = 1.25
+FEW_CUT_OFF = 0.25
 
 ADAPTER = {"lora.rank": 16, "lora.alpha": 32}
 ADAMW_RATE, ALL_WEIGHTS_RATE = 1e-3, 5e-5
@@ -94,9 +95,9 @@ def _plan_reply(draft: Draft, facts: RowFacts | None, look: Look | None, is_taug
     if look and is_taught and look.demonstration_tokens:
         tokens = REPLY_MARGIN * look.demonstration_tokens + 2
         reason = f"The given replies take up to {look.demonstration_tokens}."
-    elif look and not look.cut_off_share:
+    elif look and look.cut_off_share < FEW_CUT_OFF:
         tokens = REPLY_MARGIN * look.reply_tokens + 2
-        reason = f"The model’s better replies take up to {look.reply_tokens}."
+        reason = f"Most of the model’s better replies take up to {look.reply_tokens}."
     elif _has_bare_numbers(facts):
         tokens, reason = WORKING_TOKENS, "That leaves room to work an answer out."
     elif facts and is_taught:
@@ -114,9 +115,9 @@ def _plan_held_out(draft: Draft, facts: RowFacts | None, look: Look | None) -> f
     choice = "problems that it never trains on"
     if look:
         budget = 60 * (config.train.max_minutes or DEFAULT_MINUTES)
-        each = 2 * look.problem_seconds  # the base, and the trained model
+        each = 2 * look.rollout_seconds  # the base, and the trained model
         tested = _within(budget * EVALUATION_SHARE / each, FEWEST_TESTED, MOST_TESTED)
-        validated = _within(budget * CHECKS_SHARE / USUAL_CHECKS / look.problem_seconds, FEWEST_TESTED, MOST_VALIDATED)
+        validated = _within(budget * CHECKS_SHARE / USUAL_CHECKS / look.rollout_seconds, FEWEST_TESTED, MOST_VALIDATED)
         draft.choose({"eval.episodes": tested, "eval.validation_episodes": validated})
         settings = draft.config().eval
         tested = min(settings.episodes, _at_most(look.test_size))
@@ -150,7 +151,7 @@ def _plan_warm_start(
         draft.choose({"warm_start.steps": FEWEST_STEPS, "warm_start.tries": 512})
         settings = draft.config().warm_start
         tries = min(settings.tries, look.train_size) if look else 0
-        return min(settings.time_share * budget, tries * 2 * SAMPLES * look.sample_seconds) if look else 0.0
+        return min(settings.time_share * budget, tries * 2 * SAMPLES * look.rollout_seconds) if look else 0.0
 
     batch_size = draft.config().warm_start.batch_size
     rows = look.train_size if look else facts.rows if facts else 1000
@@ -210,10 +211,10 @@ def _plan_grpo(draft: Draft, source: str | None, look: Look | None) -> float:
     steps = train.steps(look.train_size)
     if train.patience:  # a taught model seldom gains for long, and another usually does
         steps = min(steps, train.eval_steps * (train.patience + (1 if is_taught else 10)))
-    step_seconds = UPDATE_COST * train.prompts_per_step * config.sampling.num_generations * look.sample_seconds
+    step_seconds = UPDATE_COST * train.prompts_per_step * config.sampling.num_generations * look.rollout_seconds
     checks = 1 + steps / train.eval_steps if train.eval_steps and steps else 0
     validated = min(config.eval.validation_episodes, _at_most(look.validation_size))
-    return steps * step_seconds + checks * validated * look.problem_seconds
+    return steps * step_seconds + checks * validated * look.rollout_seconds
 
 
 def _explain_method(draft: Draft, reason: str) -> None:
