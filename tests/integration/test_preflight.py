@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from functools import partial
 
 import psutil
 import pytest
@@ -17,9 +18,10 @@ from grpo_lab.training.worker import work
 from tests.support.tiny import dataset_config, tiny_config, write_questions
 
 
-def check_here(store, config, peak_bytes=0):
+def check_here(store, config, peak_bytes=0, tries_remedies=False):
     run = store.create(dry_run_config(config))
-    work(Reporter(run), dry_run)
+    work(Reporter(run), partial(dry_run, tries_remedies=tries_remedies))
+    assert run.status().state == "finished", run.status().failure
     return judge(config, run, peak_bytes)
 
 
@@ -60,12 +62,10 @@ def test_a_layer_that_no_reply_earns_and_a_full_memory_are_named(model, store, t
     config = dataset_config(model, write_questions(tmp_path / "sums.csv"), layers, device="cpu")
     findings = {each.key: each for each in check_here(store, config, psutil.virtual_memory().total).findings}
     assert findings.keys() == {"truncation", "never_earned/exact_match", "memory"}
-    assert findings["memory"].changes == {"gradient_checkpointing": "on"}
 
 
-def test_replies_that_do_not_parse_call_for_a_warm_start_and_are_no_fault_before_one(model, store):
-    findings = {each.key: each for each in check_here(store, tiny_config(model)).findings}
-    assert findings["unparsed"].changes == {"warm_start.steps": 200}
+def test_replies_that_do_not_parse_are_no_fault_before_a_warm_start(model, store):
+    assert "unparsed" in [each.key for each in check_here(store, tiny_config(model)).findings]
     report = check_here(store, tiny_config(model, warm_start__steps=200, sampling__max_completion_length=16))
     assert report.before_warm_start and not report.findings and "only after the warm start" in report.verdict()
 
@@ -78,6 +78,7 @@ def test_replies_that_do_not_parse_call_for_a_warm_start_and_are_no_fault_before
         assert 1 < len({each["replies"][0]["text"] for each in group["rollouts"]}) < len(group["rollouts"])
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_means_memory_and_checks_take_turns(model, store):
     before = set(psutil.Process().children())
     checking = check(store, tiny_config(model))
@@ -87,5 +88,5 @@ def test_a_worker_that_is_killed_means_memory_and_checks_take_turns(model, store
         next(check(store, tiny_config(model)))
     (worker,) = set(psutil.Process().children()) - before
     worker.kill()
-    with pytest.raises(DoesNotFit, match="gradient_checkpointing=on"):
+    with pytest.raises(DoesNotFit, match=r"The step then took .* GB.\s+--set gradient_checkpointing=on"):
         list(checking)

@@ -8,7 +8,15 @@ from grpo_lab.config.loading import override
 from grpo_lab.core.files import append_record
 from grpo_lab.diagnosis.findings import as_overrides, findings_of
 from grpo_lab.envs.contract import Outcome
-from tests.support.tiny import Spaces, SpacesEpisode, save_model, tiny_config, train_here
+from tests.support.tiny import (
+    Spaces,
+    SpacesEpisode,
+    dataset_config,
+    save_model,
+    tiny_config,
+    train_here,
+    write_questions,
+)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +41,8 @@ def found(terse_model, store, spaces_env, monkeypatch):
         )
         assert run.status().state == "finished", run.status()
         for finding in findings_of(run):
-            assert override(run.config, as_overrides(finding.changes)) != run.config
+            assert finding.remedy
+            assert not finding.changes or override(run.config, as_overrides(finding.changes)) != run.config
         return {finding.key: finding for finding in findings_of(run)}
 
     return train
@@ -93,3 +102,41 @@ def test_a_fault_that_has_passed_is_no_longer_shown_and_skipped_steps_are(model,
         assert [each.key for each in findings_of(run)] == ["no_signal"] * (5 <= step <= 33)
     append_record(run.metrics_log(), {"step": 61, "grad_norm": None})
     assert [each["key"] for each in json.loads(cli("findings", run.id, "--json"))] == ["skipped_steps"]
+
+
+@pytest.mark.parametrize(
+    ("wasted", "score", "cut_off", "warm_steps", "offered"),
+    [
+        (1.0, 0.0, 1.0, 0, {"warm_start.steps": 200}),  # labels that the model has never seen
+        (1.0, 0.0, 0.5, 50, {}),  # replies that end earn nothing either
+        (1.0, 0.0, 1.0, 50, {"sampling.max_completion_length": 32}),  # none has ended yet
+        (0.9, 0.05, 0.0, 50, {"train.max_resamples": 8}),
+        (0.9, 0.97, 0.0, 50, {}),  # solved
+    ],
+)
+def test_no_costly_change_is_offered_against_the_logs(
+    model, store, tmp_path, wasted, score, cut_off, warm_steps, offered
+):
+    run = store.create(dataset_config(model, write_questions(tmp_path / "sums.csv"), warm_start__steps=warm_steps))
+    metrics = {"groups/wasted_ratio": wasted, "completions/clipped_ratio": cut_off}
+    for step in range(1, 41):
+        append_record(run.metrics_log(), {"step": step, "reward": score, "rewards/exact_match/mean": score} | metrics)
+    findings = findings_of(run)
+    assert findings[0].key == "no_signal" and all(each.remedy for each in findings)
+    assert {key: value for each in findings for key, value in each.changes.items()} == offered
+
+
+def test_a_supervised_run_has_findings_of_its_own(model, store, tmp_path):
+    def keys(losses, checks):
+        config = dataset_config(model, write_questions(tmp_path / "sums.csv"), warm_start__steps=40, train__max_steps=0)
+        run = store.create(config)
+        for step, loss in enumerate(losses, start=1):
+            append_record(run.metrics_log("warm_start"), {"step": step, "loss": loss + step % 2 / 10, "grad_norm": 1})
+        for number, loss in enumerate(checks, start=1):
+            append_record(run.warm_start_validation_log, {"step": 10 * number, "loss": loss})
+        return {each.key: each.changes for each in findings_of(run)}
+
+    falling = [4 / step for step in range(1, 41)]
+    assert keys(falling, [1.0, 0.5, 0.4, 0.45]) == {}
+    assert keys(falling, [1.0, 0.5, 0.7, 0.9]) == {"warm_start_overfitting": {"warm_start.steps": 20}}
+    assert keys([4] * 10 + [9] * 30, []) == {"warm_start_diverges": {"warm_start.learning_rate": 1e-4}}

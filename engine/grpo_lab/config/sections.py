@@ -12,6 +12,7 @@ from grpo_lab.core.settings import URL_PATTERN, Json, Names, Settings, setting, 
 
 DEFAULT_STEPS = 100
 MAX_STEPS = 10**7
+BEST_SAMPLE_EPOCHS = 3  # the most that a warm start goes over them
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 16, 100
 CISPO_CAP = 5.0  # what TRL advises, after the ScaleRL paper
 LENGTHS = ("max_steps", "epochs", "max_minutes")

@@ -1,7 +1,8 @@
 """Findings: why a run is not learning, in plain words, each with a remedy.
 
-They come from the ends of a run's logs alone, so a look costs the same at any length. Preflight shares the first two
-checks, `no_signal` and `truncation`.
+They come from the ends of a run's logs alone, so a look costs the same at any length. Preflight shares two of the
+checks, `no_signal` and `truncation`, and tries their remedies. Here nothing can be tried, so a costly change is offered
+only where the logs leave it a chance.
 """
 
 from textwrap import shorten
@@ -11,7 +12,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from grpo_lab.config.run_config import RunConfig
+from grpo_lab.config.sections import WarmStart
+from grpo_lab.envs.contract import Environment
+from grpo_lab.envs.dataset.options import NONE, DatasetOptions
+from grpo_lab.envs.registry import ENVIRONMENTS
 from grpo_lab.evaluation.statistics import Interval, unpaired_interval
+from grpo_lab.rewards.registry import BUILT_IN
 from grpo_lab.rollouts.records import reply_hash
 from grpo_lab.runs.log_tail import Columns, read_columns
 from grpo_lab.runs.rollout_log import step_rollouts
@@ -25,7 +31,15 @@ RECENT_STEPS = 20
 TREND_STEPS = 200
 COLLAPSED_SHARE = 0.9
 HIGH_KL = 1.0  # nats a token
+PARSED_SHARE = 0.5
+FAILING_SCORE, SOLVED_SCORE = 0.1, 0.8
+SUGGESTED_WARM_START = 200
+ALL_WEIGHTS_WARM_RATE = 5e-5
+OVERFITTED_FACTOR, OVERFITTED_NATS = 1.5, 0.05
 DRIFT_FACTOR, DRIFT_TOKENS = 2.0, 8
+ENDED_REPLIES = 20  # enough to say that ending does not pay
+
+Remedy = tuple[str, dict[str, Any]]  # in words, and as settings
 
 
 class Finding(BaseModel):
@@ -46,55 +60,157 @@ def as_overrides(changes: dict[str, Any]) -> list[str]:
 
 def findings_of(run: Run) -> list[Finding]:
     """The findings that hold now."""
-    log = read_columns(run.metrics_log())
-    if log.rows < MIN_STEPS:
-        return []
-    steps = min(RECENT_STEPS, max(MIN_STEPS, log.rows // 2))
-    found = [_collapse(run, log, steps)]
-    for check in (no_signal, truncation, _kl_blow_up, _length_drift, _skipped_steps):
-        found.append(check(run.config, log, steps))
-    found.append(_overfitting(run, log))
+    found = [*_warm_start_findings(run), *_grpo_findings(run)]
     return [finding for finding in found if finding]
 
 
-def no_signal(config: RunConfig, log: Columns, steps: int) -> Finding | None:
-    """Over the last `steps` lines of a metrics log."""
-    wasted = log.mean("groups/wasted_ratio" if log.has("groups/wasted_ratio") else "frac_reward_zero_std", steps)
+def _grpo_findings(run: Run) -> list[Finding | None]:
+    log = read_columns(run.metrics_log())
+    if log.rows < MIN_STEPS:
+        return []
+    config, steps = run.config, min(RECENT_STEPS, max(MIN_STEPS, log.rows // 2))
+    flat, cut = no_signal(log, steps, steps * config.train.prompts_per_step), truncation(config, log, steps)
+    if flat:
+        flat.remedy, flat.changes = _no_signal_remedy(config, log, steps)
+    if cut:
+        cut.remedy, cut.changes = _truncation_remedy(config, log, steps, flat)
+    others = [check(config, log, steps) for check in (_kl_blow_up, _length_drift, _skipped_steps)]
+    return [_collapse(run, log, steps), flat, cut, *others, _overfitting(run, log)]
+
+
+def no_signal(log: Columns, steps: int, groups: int) -> Finding | None:
+    """Over the last `steps` lines of a metrics log. It has no remedy yet."""
+    wasted = _wasted_share(log, steps)
     if not wasted >= NO_SIGNAL_SHARE:
         return None
-    train, sampling = config.train, config.sampling
-    changes: dict[str, Any] = {
-        "train.max_resamples": min(4096, max(4 * train.prompts_per_step, 2 * train.max_resamples))
-    }
-    if sampling.temperature < 1:
-        changes["sampling.temperature"] = 1.0
-    elif sampling.num_generations < 16:
-        changes["sampling.num_generations"] = 2 * sampling.num_generations
     return Finding(
         key="no_signal",
         title="Most groups teach nothing",
-        evidence=f"In {wasted:.0%} of {steps * train.prompts_per_step:,} groups every reply got the same reward "
+        evidence=f"In {wasted:.0%} of {groups:,} groups every reply got the same reward "
         f"(mean reward {log.mean('reward', steps):z.3f}), and GRPO learns only from differences within a group.",
-        remedy="Sample more widely, and replace such groups with fresh prompts. If every reply fails, add a warm "
-        "start or a layer that gives partial credit. If every reply succeeds, the problems are too easy.",
-        changes=changes,
+        remedy="",
     )
 
 
 def truncation(config: RunConfig, log: Columns, steps: int) -> Finding | None:
+    """It has no remedy yet."""
     cut, cap = log.mean("completions/clipped_ratio", steps), config.sampling.max_completion_length
     if not cut >= TRUNCATED_SHARE:
         return None
-    return cut_off(f"{cut:.0%} of replies hit the limit of {cap} tokens.", cap * (4 if cut > 0.75 else 2))
+    return cut_off(f"{cut:.0%} of replies hit the limit of {cap} tokens.")
 
 
-def cut_off(evidence: str, enough: int) -> Finding:
+def cut_off(evidence: str) -> Finding:
+    return Finding(key="truncation", title="Replies are cut off", evidence=evidence, remedy="")
+
+
+def warm_start_changes(config: RunConfig) -> dict[str, Any]:
+    changes: dict[str, Any] = {"warm_start.steps": SUGGESTED_WARM_START}
+    if config.warm_start.source != "demonstrations":
+        changes["warm_start.source"] = "demonstrations"
+    if config.lora.all_weights and config.warm_start.learning_rate == WarmStart().learning_rate:  # an adapter's
+        changes["warm_start.learning_rate"] = ALL_WEIGHTS_WARM_RATE
+    return changes
+
+
+def more_resamples(config: RunConfig) -> dict[str, Any]:
+    train = config.train
+    return {"train.max_resamples": min(4096, max(4 * train.prompts_per_step, 2 * train.max_resamples))}
+
+
+def longer_limit(config: RunConfig, cut_share: float) -> int:
+    return min(LONGEST_COMPLETION, config.sampling.max_completion_length * (4 if cut_share > 0.75 else 2))
+
+
+def _wasted_share(log: Columns, steps: int) -> float:
+    return log.mean("groups/wasted_ratio" if log.has("groups/wasted_ratio") else "frac_reward_zero_std", steps)
+
+
+def _no_signal_remedy(config: RunConfig, log: Columns, steps: int) -> Remedy:
+    heaviest = max(config.weights, key=lambda name: config.weights[name], default="")
+    score = log.mean(f"rewards/{heaviest}/mean", steps)
+    is_failing = score <= FAILING_SCORE or log.mean("completions/parsed_ratio", steps) < PARSED_SHARE
+    if is_failing and _could_be_taught(config):
+        remedy = "The model seldom finds a right reply by itself, so show it some first, in a warm start."
+        return remedy, warm_start_changes(config)
+    if heaviest in BUILT_IN and score >= SOLVED_SCORE:
+        return "The model gets most of these right, so GRPO has little left to teach. Stop, or add harder problems.", {}
+    if config.sampling.temperature < 1:
+        return "Sample more widely, which costs nothing.", {"sampling.temperature": 1.0}
+    if _wasted_share(log, steps) < 1:
+        return "Some prompts do give signal, so replace the others with fresh ones.", more_resamples(config)
+    remedy = (
+        "No group had any signal, so more samples or prompts would only cost more. If every reply fails, add right "
+        "replies to warm-start on, a layer that gives part credit, or easier problems. If every reply succeeds, the "
+        "problems are too easy."
+    )
+    return remedy, {}
+
+
+def _could_be_taught(config: RunConfig) -> bool:
+    """It has right replies, as far as its settings show, and has not been shown them."""
+    if config.warm_start.steps and config.warm_start.source == "demonstrations":
+        return False
+    options, kind = config.env, ENVIRONMENTS[config.env.name]
+    if isinstance(options, DatasetOptions):
+        has_column = any(name not in (None, NONE) for name in (options.answer_column, options.demonstration_column))
+        return has_column or any(BUILT_IN[name].needs_answer for name in config.weights if name in BUILT_IN)
+    is_built_in = options.name not in ("python", "openenv")  # a person's own would have to be started to ask it
+    return is_built_in and kind.demonstration is not Environment.demonstration
+
+
+def _truncation_remedy(config: RunConfig, log: Columns, steps: int, flat: Finding | None) -> Remedy:
+    cut = log.mean("completions/clipped_ratio", steps)
+    if flat and "warm_start.steps" in flat.changes:
+        return "The warm start also teaches where a reply ends. Preflight says whether the right replies fit.", {}
+    ended = (1 - cut) * steps * config.train.prompts_per_step * config.sampling.num_generations
+    if _wasted_share(log, steps) == 1 and ended >= ENDED_REPLIES:
+        return f"The {ended:,.0f} replies that ended earned no more than the rest, so a higher limit is no cure.", {}
+    remedy = "Raise sampling.max_completion_length, or ask for shorter replies in the prompt."
+    return remedy, {"sampling.max_completion_length": longer_limit(config, cut)}
+
+
+def _warm_start_findings(run: Run) -> list[Finding | None]:
+    log = read_columns(run.metrics_log("warm_start"))
+    if log.rows < RECENT_STEPS:
+        return []
+    return [_warm_start_is_stuck(run.config, log), _warm_start_overfits(run)]
+
+
+def _warm_start_is_stuck(config: RunConfig, log: Columns) -> Finding | None:
+    span = min(TREND_STEPS, log.rows // 2)
+    losses, skipped = log.values("loss"), int(np.isnan(log.values("grad_norm")[-span:]).sum())
+    if skipped > span / 2:
+        evidence = f"{skipped} of its last {span} steps had an infinite gradient, and changed nothing."
+    else:
+        first, last = (part[~np.isnan(part)].tolist() for part in (losses[:MIN_STEPS], losses[-span:]))
+        if min(len(first), len(last)) < 2 or not unpaired_interval(last, first).low > 0:
+            return None
+        evidence = f"Its loss rose from {np.mean(first):.3g} to {np.mean(last):.3g} over the last {span} steps."
     return Finding(
-        key="truncation",
-        title="Replies are cut off",
+        key="warm_start_diverges",
+        title="The warm start is getting worse",
         evidence=evidence,
-        remedy="Raise sampling.max_completion_length, or ask for shorter replies in the prompt.",
-        changes={"sampling.max_completion_length": min(LONGEST_COMPLETION, enough)},
+        remedy="Lower its rate.",
+        changes={"warm_start.learning_rate": float(f"{config.warm_start.learning_rate / 10:.2g}")},
+    )
+
+
+def _warm_start_overfits(run: Run) -> Finding | None:
+    checks = read_columns(run.warm_start_validation_log)
+    losses, steps = checks.values("loss"), checks.values("step")
+    if np.isnan(losses).all():
+        return None
+    best = int(np.nanargmin(losses))
+    if not losses[-1] > max(OVERFITTED_FACTOR * losses[best], losses[best] + OVERFITTED_NATS):
+        return None
+    return Finding(
+        key="warm_start_overfitting",
+        title="The warm start has gone past its best",
+        evidence=f"Its validation loss was {losses[best]:.3g} at step {steps[best]:.0f}, and {losses[-1]:.3g} at step "
+        f"{steps[-1]:.0f}.",
+        remedy="It is learning these rows by heart. Add more varied ones, or take fewer steps.",
+        changes={"warm_start.steps": int(steps[best])},
     )
 
 

@@ -7,7 +7,9 @@ from pydantic import BaseModel
 from grpo_lab.core.failures import Failure
 
 State = Literal["queued", "running", "stopped", "interrupted", "failed", "finished"]
-Phase = Literal["starting", "downloading", "loading", "warm_start", "timing", "sampling", "grpo", "evaluating"]
+Phase = Literal[
+    "starting", "downloading", "loading", "warm_start", "timing", "sampling", "remedies", "grpo", "evaluating"
+]
 ACTIVE: tuple[State, ...] = ("queued", "running")
 RESUMABLE: tuple[State, ...] = ("stopped", "interrupted", "failed")
 PHASE_NAMES: dict[Phase, str] = {
@@ -17,6 +19,7 @@ PHASE_NAMES: dict[Phase, str] = {
     "warm_start": "Warm start",
     "timing": "Timing the evaluation",
     "sampling": "Sampling groups",
+    "remedies": "Trying remedies",
     "grpo": "GRPO",
     "evaluating": "Evaluating",
 }

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from grpo_lab.config.backends import chosen_sampler
-from grpo_lab.config.sections import Decoding
+from grpo_lab.config.sections import BEST_SAMPLE_EPOCHS, Decoding
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.files import atomically, rewind_log
 from grpo_lab.distributed.launch import leading
@@ -39,8 +39,6 @@ from grpo_lab.training.schedule import OpenEndedSchedule, Schedule
 from grpo_lab.training.setup import fix_quantization, load_for
 from grpo_lab.training.sft import Sft
 from grpo_lab.training.validation import LossValidator, RewardValidator, validation_size
-
-BEST_SAMPLE_EPOCHS = 3
 
 
 def train_run(reporter: Reporter) -> None:
@@ -134,9 +132,13 @@ def grpo_stage(
         yield _grpo_loop(run, base, policy, plan, schedule, process_group, curriculum)
 
 
+def start_policy(run: Run, base: Policy) -> Policy:
+    return _policy_of(base, choose(run, "start"))
+
+
 def time_evaluation(reporter: Reporter, task: Task, base: Policy, seconds: float) -> budget.EvaluationCost:
     decoding = Decoding.of(task.config.sampling, task.config.eval.greedy)
-    start = _policy_of(base, choose(reporter.run, "start"))
+    start = start_policy(reporter.run, base)
     return budget.time_evaluation(task, model_actor(base, decoding), model_actor(start, decoding), seconds)
 
 
@@ -224,7 +226,7 @@ def _grpo_loop(
 ) -> tuple[Loop, Grpo]:
     config, reference = run.config, None
     if config.lora.all_weights and config.train.beta:
-        reference = _policy_of(base, choose(run, "start"))
+        reference = start_policy(run, base)
     actors = Actors(policy, config.sampling, process_group)
     grpo = Grpo(run, actors, plan, curriculum, reference)
     loop = Loop(run, grpo, plan, schedule, process_group)
