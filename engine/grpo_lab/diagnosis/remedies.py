@@ -125,6 +125,7 @@ class _Trials:
 
     def _candidates(self) -> Iterator[Candidate]:
         config, sampling = self.config, self.config.sampling
+        changes: dict[str, Any]
         if self.measured.has_demonstrations:
             offer = "Warm-start on the task's right replies."
             yield Candidate("a warm start", offer, warm_start_changes(config), SYMPTOMS, self._demonstrations)

@@ -49,7 +49,8 @@ def check_fits(target: Path, table: Table) -> None:
 def write_table(target: Path, table: Table, renamed: dict[str, str], rows: Iterator[Row]) -> list[str]:
     """`rows` are the table's, with its columns `renamed` and a completion added. Returns notes for the person."""
     suffix = suffix_of(target)
-    columns = {renamed.get(name, name): types for name, types in table.columns.items()} | {COMPLETION: {str}}
+    columns = {renamed.get(name, name): types for name, types in table.columns.items()}
+    columns[COMPLETION] = {str}
     with atomically(target, durably=True) as partial:
         if suffix == ".xlsx":
             _write_workbook(partial, list(columns), rows)
