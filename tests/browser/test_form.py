@@ -5,6 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.browser import field, fill_in, open_page, press, serving, settle, unfold
+from tests.support.runs import wait_until
 
 CODE = "def brevity(completions, **kwargs):\n    return [1] * len(completions)"
 HOSTILE = "<img src onerror=hacked=1> ${7} {{a}}"
@@ -37,9 +38,7 @@ def test_a_draft_is_searched_typed_in_and_kept_through_a_reload_and_a_restart(br
         page.get_by_role("button", name="Change reward").click()
         fill_in(page, {"stages.1.name": HOSTILE})
         page.get_by_label("Your own reward functions").fill(CODE)  # and never left
-        saved = store.home / "drafts" / "form.json"
-        while "brevity" not in saved.read_text():
-            page.wait_for_timeout(50)
+        wait_until(lambda: "brevity" in (store.home / "drafts" / "form.json").read_text())
         page.reload()
         expect(page.locator("#line-reward")).to_contain_text("brevity × 1")
         expect(page.locator("#line-length")).to_contain_text(HOSTILE)

@@ -49,6 +49,7 @@ def test_a_preset_replaces_a_clone_with_its_sweep_and_code_and_they_can_be_broug
     assert "One run" in page.text("line-runs")
 
 
+@pytest.mark.slow
 def test_another_file_takes_nothing_that_was_said_about_the_first(page, model, tmp_path):
     first, test, second = (write_questions(tmp_path / f"{name}.csv") for name in ("first", "test", "second"))
     page.act("preset", value="own-data").act("tick", "rewards.exact_match", True)
@@ -124,7 +125,11 @@ def test_a_draft_outlasts_a_restart_and_another_browser_cannot_change_what_one_s
     page.fill_in({"code": f"KEY = '{TOKEN}'"})
     assert "holds a token" in page.text("refusal")
     assert not [file for file in page.form.folder.folder.rglob("*.*") if TOKEN in file.read_text()]
-    page.form.folder.state_file.write_text("{")
+    saved = page.form.folder.state_file
+    saved.write_text(saved.read_text().replace('"cern"', '"gone"'))
+    stuck = FormClient(page.form)
+    assert "gone" in stuck.text("notice") and "Rhythm" in stuck.act("preset", value="quickstart").text("plan")
+    saved.write_text("{")
     assert "could not be read" in FormClient(page.form).text("notice")
 
 

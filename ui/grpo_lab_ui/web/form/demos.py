@@ -7,7 +7,7 @@ from grpo_lab.core.hardware import count_cores, find_gpu, has_fast_bf16
 from grpo_lab.runs.status import duration
 from grpo_lab.runs.store import RunStore
 
-FP32_SLOWDOWN = 4.0
+FP32_SLOWDOWN = 3.0  # the quickstart's check on a Zen 3 core, against its time on Zen 5
 CORE_SCALING = 0.8  # twice the cores are taken to give 2 ** 0.8 times the speed
 MOST_USEFUL_CORES = 8
 SPREAD = 1.4  # each way: one class of CPU differs by about this much

@@ -43,13 +43,19 @@ class TrainForm:
             state = before.model_copy(update={"notice": str(as_lab_error(error))})
         state, started = self._after_start(state)
         if state != before:
-            self.work.move_on(before.draft, state.draft)
             self.folder.save(state)
-        if state.draft is None or state.is_choosing:
-            html, is_busy = ways_page(state, self.store), False
-        else:
-            html, is_busy = plan_page(state, state.draft, self.work)
+        try:
+            self.work.move_on(before.draft, state.draft)
+            html, is_busy = self._page(state)
+        except Exception as error:  # a saved draft that cannot be shown must not lock the tab
+            state = state.model_copy(update={"is_choosing": True, "notice": str(as_lab_error(error))})
+            html, is_busy = self._page(state)
         return {"state": state.model_dump_json(), "html": html, "busy": is_busy, "started": started}
+
+    def _page(self, state: FormState) -> tuple[str, bool]:
+        if state.draft is None or state.is_choosing:
+            return ways_page(state, self.store), False
+        return plan_page(state, state.draft, self.work)
 
     def _after(self, state: FormState, action: Action) -> FormState:
         if action.name == "poll":

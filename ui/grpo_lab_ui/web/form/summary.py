@@ -111,7 +111,8 @@ def _held_out(settings: Settings) -> Line:
 def _layers(settings: Settings) -> Line:
     weights = {split_key(key)[1]: weight for key, weight in layer_weights(settings).items()}
     layers = [(name, _number(weights[name]), colour) for name, colour in layer_colours(list(weights)).items()]
-    return Line("Reward", "" if layers else "No layer yet", "", ("rewards",), layers)
+    unknown = "The environment’s own layers" if settings["env.name"] == "python" else "No layer yet"
+    return Line("Reward", "" if layers else unknown, "", ("rewards",), layers)
 
 
 def _training(settings: Settings) -> list[Line]:

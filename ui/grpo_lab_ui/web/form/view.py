@@ -99,7 +99,8 @@ def plan_page(state: FormState, draft: Draft, work: DraftWork) -> tuple[str, boo
             error = sweep_error
     problems = _problems(error, draft)
     preview = (jobs["preview"] and jobs["preview"].result) or Preview()
-    controls = Controls(draft, resolved, preview, {problem.key: problem.message for problem in problems})
+    known = work.known_about_source(draft, jobs["preview"])
+    controls = Controls(draft, resolved, known, {problem.key: problem.message for problem in problems})
     lines = summary_lines(controls.settings, resolved.plan, draft.is_planned)
     lines.append(runs_line(draft.sweep_lists, variants))
     html = TEMPLATES.get_template("plan.html").render(
@@ -112,7 +113,7 @@ def plan_page(state: FormState, draft: Draft, work: DraftWork) -> tuple[str, boo
         preview=preview,
         problems=problems,
         title=_title(draft),
-        previous_title=_title(state.previous),
+        previous_title="" if state.previous == draft else _title(state.previous),
         lines=lines,
         run_count=len(variants),
         changes=_changes(draft),
@@ -162,7 +163,7 @@ def _time(draft: Draft, resolved: Resolved, check: Job | None, store: RunStore) 
     as_it_came = draft.preset and not draft.edits
     estimate = time_of(draft.preset, store) if as_it_came else None
     if estimate:
-        return estimate, "On this machine, apart from downloading the model."
+        return estimate, "For this machine, without the model’s download."
     return "", "" if draft.is_planned else "“Check first” measures how long it will take."
 
 

@@ -16,6 +16,7 @@ from grpo_lab.core.errors import InputError, LabError
 from grpo_lab.diagnosis.check import DoesNotFit, check
 from grpo_lab.diagnosis.findings import Finding
 from grpo_lab.diagnosis.planner.plan import Plan, make_plan
+from grpo_lab.diagnosis.preview import Preview
 from grpo_lab.inference.client import Inference
 from grpo_lab.inference.messages import BenchRequest, PreviewRequest
 from grpo_lab.runs.run import Run
@@ -55,6 +56,7 @@ class DraftWork:
         self.folder = folder
         self.jobs = Jobs()
         self._checking = threading.Lock()
+        self._last_preview: tuple[Any, Preview] = (None, Preview())
 
     def resolve(self, draft: Draft) -> Resolved:
         """Returns at once, and starts the planner if the draft needs it."""
@@ -76,7 +78,7 @@ class DraftWork:
 
     def move_on(self, old: Draft | None, new: Draft | None) -> None:
         """Ends the work on a draft that has been changed."""
-        if old is None or (new and new.fingerprint() == old.fingerprint()):
+        if old is None or new == old or (new and new.fingerprint() == old.fingerprint()):
             return
         left = old.fingerprint()
         planning = self.job("plan", old)
@@ -107,6 +109,14 @@ class DraftWork:
         request = PreviewRequest(config)
         about = config.model_dump_json(include={"model", "env", "rewards", "layers"}) + str(draft.file_times())
         return self.jobs.ensure(("preview", about), partial(self.inference.stream, request))
+
+    def known_about_source(self, draft: Draft, preview: Job | None) -> Preview:
+        """Its columns and its own layers. Their fields must not vanish while an edit is being previewed."""
+        source = (draft.source, draft.file_times())
+        if preview and preview.result and not preview.is_running:
+            self._last_preview = (source, preview.result)
+        previewed, known = self._last_preview
+        return known if previewed == source else Preview()
 
     def begin_check(self, draft: Draft) -> None:
         self._begin(("check", draft.fingerprint()), draft, self._check)
