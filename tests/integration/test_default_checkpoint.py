@@ -9,6 +9,9 @@ import pytest
 from grpo_lab.core.files import append_record
 from grpo_lab.evaluation import evaluate
 from grpo_lab.evaluation.stored import read_rows, stored_evaluation
+from grpo_lab.runs.extending import extend_run
+from grpo_lab.runs.reporter import Reporter
+from grpo_lab.training.worker import work
 from tests.support.paths import ROOT
 from tests.support.tiny import dataset_config, tiny_config, train_here, write_questions
 
@@ -54,3 +57,13 @@ def test_an_episode_in_the_report_shows_what_each_turn_saw(model, store, cli, tm
     assert len(attempt.observations) == len(attempt.replies) - 1 > 0 and "4 held-out episodes" in result.headline()
     page = Path(cli("report", run.id, tmp_path / "out", "--against", "heuristic").strip()).read_text()
     assert f'class="observation">{escape(attempt.observations[0])}<' in page
+
+
+def test_supervised_tuning_alone_is_credited_and_more_steps_get_a_new_verdict(model, store, tmp_path, passes):
+    settings = {"warm_start__steps": 2, "train__max_steps": 0, "eval__greedy": True, "eval__episodes": 6}
+    run = train_here(store, dataset_config(model, write_questions(tmp_path / "sums.csv", 100), **settings))
+    assert "the run had no GRPO steps." in stored_evaluation(run).headline() and passes == ["Base", "Start of GRPO"]
+    work(Reporter(extend_run(run, steps=1)))
+    result = stored_evaluation(store.get(run.id))
+    assert (result.step, result.reference) == (1, "start") and "GRPO added nothing measurable" in result.headline()
+    assert passes.count("Base") == 1

@@ -15,14 +15,18 @@ from grpo_lab import api
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.messages import prompt_text
 from grpo_lab.evaluation import api_model, evaluate
+from grpo_lab.evaluation.comparison import Comparison
 from grpo_lab.evaluation.few_shot import few_shot_for
 from grpo_lab.evaluation.held_out import HeldOut
 from grpo_lab.evaluation.labels import labels_in
 from grpo_lab.evaluation.stored import read_rows
 from grpo_lab.hub.card import _evaluation as card_section
+from grpo_lab.inference.client import Inference
+from grpo_lab.inference.messages import EvaluateRequest
 from grpo_lab.models.fast.prefix_tree import common_prefix_length
 from grpo_lab.rollouts.collector import scripted_actor
-from grpo_lab.runs.store import RunStore
+from grpo_lab.runs.store import PublishedRuns, RunStore
+from grpo_lab_ui.web.visitors.inference import VisitorInference
 from tests.support.stand_in_hub import Repo
 from tests.support.tiny import dataset_config, save_model, task_of, train_here
 
@@ -229,3 +233,10 @@ def test_a_url_that_refuses_fails_or_hangs_says_so_after_one_request(run, server
     monkeypatch.setattr(api_model, "ANSWER_SECONDS", 0.1)
     assert "gave no answer" in error_for(f"hangs@{server.url}", 1)
     assert not list((run.folder / "evaluations").glob("*.json"))
+
+
+def test_a_visitor_cannot_have_the_key_sent_anywhere(run, store, server):
+    visitors = VisitorInference(Inference(store), PublishedRuns(store.home))
+    with pytest.raises(InputError, match="Only the owner"):
+        visitors.stream(EvaluateRequest(Comparison(run, run.config, against=[f"api:a@{server.url}"])))
+    assert not server.calls
