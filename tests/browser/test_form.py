@@ -58,6 +58,8 @@ def test_a_draft_is_searched_typed_in_and_kept_through_a_reload_and_a_restart(br
         page.locator("#bring-data .drop").evaluate(DROP, "unclear.csv")
         expect(page.locator("#refusal")).to_contain_text("column")
         expect(page.locator("#preview th")).to_have_text(["one", "two"])
+        press(page, "one")
+        expect(page.locator("#changes")).to_contain_text("Prompt column: one")
         press(page, "Bring back your last draft: CERN")
         settle(page)
         press(page, "Start training")

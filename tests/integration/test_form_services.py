@@ -106,7 +106,7 @@ def test_a_hub_dataset(page, model, hub, tmp_path):
 
     with hub.lock:  # the Hub now answers nothing, and the form still does
         page.act("retry").act("start")
-        assert "Starts when the plan is ready" in page.text("start") and not page.text("refusal")
+        assert "Waiting for the plan" in page.text("start") and not page.text("refusal")
         assert "Start training" in page.act("cancel_start").text("start")
     run = trained(page)
     assert (run.status().state, run.config.env.revision) == ("finished", hub.repos["org/sums"].sha)

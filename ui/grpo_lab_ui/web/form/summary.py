@@ -30,12 +30,14 @@ def summary_lines(settings: Settings, plan: Plan | None, is_planned: bool) -> li
     if plan is None:
         return _source(settings)
     lines = {line.topic: line for line in _source(settings)}
+    layers, held_out = _layers(settings), _held_out(settings)
+    if all(planned.topic != layers.topic for planned in plan.lines):  # an environment brings its own
+        lines[layers.topic] = layers
     for planned in plan.lines:
         choice = planned.choice if "model" in planned.keys else planned.choice[:1].upper() + planned.choice[1:]
         lines[planned.topic] = Line(planned.topic, choice, planned.reason, planned.keys)
     # The planner gives its reasons for these two, but leaves out the weights and where the held-out rows come from.
-    layers, held_out = _layers(settings), _held_out(settings)
-    lines[layers.topic] = layers._replace(reason=lines.get(layers.topic, layers).reason)
+    lines[layers.topic] = layers._replace(reason=lines[layers.topic].reason)
     counts = lines.get(held_out.topic)
     if counts and counts.choice[0].isdigit() and held_out.choice != NOTHING:
         held_out = held_out._replace(reason=f"{counts.choice}. {counts.reason}")
