@@ -181,3 +181,11 @@ def test_a_split_by_label_is_even_and_stays_as_rows_are_appended():
 def test_part_credit(layer, answer, replies):
     scores = {reply: BUILT_IN[layer]().score(Sample("", Reply(reply), answer=answer)) for reply in replies}
     assert scores == pytest.approx(replies)
+
+
+@pytest.mark.parametrize(("score", "limit"), [("sum(ids[:9])", 32), ("sum(ids[70:])", 96)])
+def test_a_model_that_never_ends_is_cut_short_only_where_that_costs_no_reward(final_plan, tmp_path, score, limit):
+    (tmp_path / "own.py").write_text(f"def own(completion_ids, **_):\n    return [{score} for ids in completion_ids]\n")
+    path = write_rows(tmp_path / "a.csv", lambda n: {"prompt": text(n)})
+    config = final_plan(path, **{f"rewards.{tmp_path}/own.py:own": 1.0}).config
+    assert config.sampling.max_completion_length == limit

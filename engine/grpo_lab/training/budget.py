@@ -18,7 +18,7 @@ TIMING_SHARE = 0.02  # spent on finding out how long evaluation takes
 MARGIN = 1.2  # replies may grow longer with training
 CLOSING_SECONDS = 2.0
 FIRST_PROBE = 8
-ADAPTER_PASSES = 3  # start, trained, and the best checkpoint or trained with greedy decoding
+ADAPTER_PASSES = 3  # start, the last checkpoint, and the recommended one or a pass with greedy decoding
 T = TypeVar("T")
 
 

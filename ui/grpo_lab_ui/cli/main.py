@@ -54,7 +54,8 @@ def parser() -> argparse.ArgumentParser:
             )
         if "comparison" in takes:
             policy = (
-                "base, start, recommended, trained, best, a step, RUN[:CHECKPOINT], adapter:ID or a scripted policy"
+                "base, start, recommended, trained, best, a step, RUN[:CHECKPOINT], adapter:ID, few-shot, model:ID, "
+            policy += "api:NAME@URL or a scripted policy"
             )
             repeated = partial(command.add_argument, action="append", default=[])
             evaluated = f"the policy to evaluate: {policy}; default: the run's own checkpoint"

@@ -34,6 +34,7 @@ class Look(NamedTuple):
     groups_with_signal: int
     reply_tokens: int  # that most of its better replies stay within
     cut_off_share: float  # of those
+    enough_tokens: int | None  # a shorter limit that would cost no reward
     loading_seconds: float
     demonstration_seconds: float  # to train on one
     rollout_seconds: float  # to sample and score one, in a batch

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from grpo_lab.models.fast.prefix_tree import build_tree
 from grpo_lab.models.loading import check_stored_quantization, load_base, needs_four_bits
 from grpo_lab.models.logprobs import completion_logprobs
 from grpo_lab.models.policy import Policy
-from grpo_lab.rollouts.collector import Actor, Group, collect, scripted_actor
+from grpo_lab.rollouts.collector import Actor, Group, Request, Response, collect, scripted_actor
 from grpo_lab.rollouts.model_actor import model_actor
 from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.status import Progress
@@ -35,6 +35,8 @@ EPISODES_READ = 32  # each is played to its end
 LENGTH_PERCENTILE = 99.5
 BETTER_PERCENTILE = 85  # by reward
 USUAL_PERCENTILE = 75  # by length, among those
+SHORTER_LIMITS = (32, 64)
+REWARD_TOLERANCE = 0.5  # in deviations of the reward
 TIMED_TOKENS = 384
 GROUPS, SAMPLES = 8, 6
 SEARCH_SECONDS = 20  # for a first group with signal
@@ -87,6 +89,7 @@ def measure(config: RunConfig, report: Callable[[Progress], None], import_second
             groups=len(groups),
             groups_with_signal=0 if lengths else without_signal(groups, task.weights).count(False),
             reply_tokens=round(np.percentile([len(each.completion_ids) for each in better], USUAL_PERCENTILE)),
+            enough_tokens=None if lengths else _enough_tokens(task, groups),
             cut_off_share=fmean(not each.reply.finished for each in better),
             loading_seconds=loading_seconds,
             demonstration_seconds=demonstration_seconds,
@@ -154,6 +157,36 @@ def _search_for_signal(task: Task, actor: Actor, problems: Sequence[Problem]) ->
         if spent > SEARCH_SECONDS or not all(without_signal(groups, task.weights)):
             break
     return groups, spent
+
+
+def _enough_tokens(task: Task, groups: list[Group]) -> int | None:
+    """The least shorter limit at which the same samples earn as much and differ as often. No model runs for this."""
+    idle = without_signal(groups, task.weights).count(True)
+    if idle == len(groups) or task.span().horizon != 1:
+        return None
+    reward, problems = fmean(_totals(task, groups)), [group.problem for group in groups]
+    responses = [rollout.turns[0].response for group in groups for rollout in group.rollouts]
+    for limit in SHORTER_LIMITS:
+        if limit >= task.config.sampling.max_completion_length:
+            break
+        cut, _ = _sample(task, _cutting(task, responses, limit), problems, SAMPLES)
+        as_good = fmean(_totals(task, cut)) >= reward - REWARD_TOLERANCE * pstdev(_totals(task, groups))
+        if as_good and without_signal(cut, task.weights).count(True) <= idle + 1 < len(groups):
+            return limit
+    return None
+
+
+def _cutting(task: Task, responses: Sequence[Response], limit: int) -> Actor:
+    """Gives these responses again, in order, each cut at `limit` tokens."""
+    waiting = iter(responses)
+
+    def cut(request: Request) -> Response:
+        response = next(waiting)
+        ids = response.completion_ids[:limit]
+        reply = task.encoder.decode_reply(ids, task.encoder.opening(request.prompt, response.prompt_ids))
+        return response._replace(reply=reply, completion_ids=ids)
+
+    return lambda requests: [cut(request) for request in requests]
 
 
 def _sample(

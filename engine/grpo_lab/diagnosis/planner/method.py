@@ -16,8 +16,9 @@ REPLY_MARGIN = 1.25
 FEW_CUT_OFF = 0.25
 
 ADAPTER = {"lora.rank": 16, "lora.alpha": 32}
-ADAMW_RATE, ALL_WEIGHTS_RATE = 1e-3, 5e-5
-MUON_RATE, MUON_WIDTH, MUON_STEPS = 3e-3, 576, 100  # and the model's width and the length that it suits
+ADAMW_RATE, MUON_RATE, GRPO_RATE = 1e-3, 3e-3, 4e-4
+RATES_WIDTH, MUON_STEPS = 576, 100  # the model's width and the length that those suit
+ALL_WEIGHTS_RATE, ALL_WEIGHTS_GRPO_RATE = 5e-5, 2e-6
 BATCH_SIZE = 16
 MOST_EPOCHS, USUAL_EPOCHS, FEWEST_STEPS = 10, 4, 60
 LITTLE_SIGNAL = 0.25  # of groups
@@ -98,6 +99,8 @@ def _plan_reply(draft: Draft, facts: RowFacts | None, look: Look | None, is_taug
     elif look and look.cut_off_share < FEW_CUT_OFF:
         tokens = REPLY_MARGIN * look.reply_tokens + 2
         reason = f"Most of the model’s better replies take up to {look.reply_tokens}."
+    elif look and look.enough_tokens:
+        tokens, reason = look.enough_tokens, "The model writes on and on, and earns as much when it is cut off there."
     elif _has_bare_numbers(facts):
         tokens, reason = WORKING_TOKENS, "That leaves room to work an answer out."
     elif facts and is_taught:
@@ -161,7 +164,7 @@ def _plan_warm_start(
     affordable = share * budget / step_seconds if step_seconds else math.inf
     draft.choose({"warm_start.time_share": round(share, 2)})
     steps = draft.config().warm_start.steps or min(max(FEWEST_STEPS, USUAL_EPOCHS * epoch), affordable)
-    _choose_muon(draft, look.model_width if look else MUON_WIDTH, steps)
+    _choose_muon(draft, look.model_width if look else RATES_WIDTH, steps)
     if draft.is_given("warm_start.steps"):
         return steps * step_seconds
 
@@ -180,20 +183,22 @@ def _choose_muon(draft: Draft, width: int, steps: float) -> None:
     config = draft.config()
     if config.lora.all_weights or config.adapter or draft.given.get("warm_start.optim", "muon") != "muon":
         return
-    rate = MUON_RATE * min(1, MUON_WIDTH / width) * min(1, MUON_STEPS / steps) ** 0.3
+    rate = MUON_RATE * min(1, RATES_WIDTH / width) * min(1, MUON_STEPS / steps) ** 0.3
     draft.choose({"warm_start.optim": "muon", "warm_start.learning_rate": float(f"{rate:.2g}")})
 
 
 def _plan_grpo(draft: Draft, source: str | None, look: Look | None) -> float:
     """Returns its projected seconds."""
     is_taught = source == "demonstrations"
-    rate = 2e-5 if is_taught else 1e-4  # a taught model needs only adjusting
+    rate = GRPO_RATE * min(1, RATES_WIDTH / look.model_width if look else 1)
+    if is_taught:  # it needs only adjusting
+        rate /= 10
     draft.choose(
         {
             "sampling.num_generations": 2 * SAMPLES if source == "best_samples" else SAMPLES,
             "train.prompts_per_step": PROMPTS_A_STEP if is_taught else PROMPTS_A_STEP // 2,
             "train.prompt_selection": "learnable",
-            "train.learning_rate": rate / 50 if draft.config().lora.all_weights else rate,
+            "train.learning_rate": ALL_WEIGHTS_GRPO_RATE if draft.config().lora.all_weights else float(f"{rate:.2g}"),
             "train.eval_steps": 10,
             "train.max_idle_steps": 10,
         }
