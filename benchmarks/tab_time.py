@@ -77,8 +77,8 @@ def _actions(case: Case, page: Page, url: str) -> Iterator[Action]:
     yield "Play: open", until("#play-right", "after 0 steps", go_to, "Play")
     yield "Play: to the end", until("#play-right", "Final return", press, "Play to the end")
     go_to("Evaluate")
-    expect(page.get_by_role("combobox", name="Judge")).to_have_value("trained")
-    yield "Evaluate", until("#evaluation", "After GRPO", press, "Evaluate")
+    expect(page.get_by_role("combobox", name="Policy")).to_have_value("trained")
+    yield "Evaluate", until("#evaluation", "held-out", press, "Evaluate")
     download = partial(browsing.download, page, partial(press, "Download the report (HTML)"))
     yield "Evaluate: the report", download
     until("#publish-summary", case.run.id, go_to, "Publish")()

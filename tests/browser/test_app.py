@@ -125,7 +125,7 @@ def test_a_run_outlives_its_browser_however_much_it_prints(browser, model, store
 
         page = open_page(browser, url)
         go_to(page, "Monitor")
-        expect(page.locator("#verdict")).to_contain_text("After GRPO the model is")
+        expect(page.locator("#verdict")).to_contain_text("on 10 held-out problems")
         expect(page.locator("[data-key=reward] .point")).to_have_count(5 + 2)  # validated at each end
 
         (failed,) = set(store.runs()) - {run}

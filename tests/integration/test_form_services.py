@@ -1,20 +1,16 @@
 """The Train tab with a plan, the Hub, a judge and an OpenEnv server: stand-ins that also refuse, fail and hang."""
 
 import json
-import socket
-import subprocess
-import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from grpo_lab.runs.reporter import Reporter
 from grpo_lab.training.worker import work
-from tests.support.browser import free_port
 from tests.support.form_client import open_form
-from tests.support.paths import ROOT
+from tests.support.openenv_server import games_server
 from tests.support.runs import wait_until
 from tests.support.stand_in_hub import Repo
 from tests.support.tiny import dataset_config, tiny_config, train_here, write_questions
@@ -154,23 +150,6 @@ def test_the_rubric_judge(page, store, model, service, tmp_path):
     page.act("reset", "layers.timeout")
     assert "0.70" in bench("grades")
     assert trained(page.fill_in(SHORT)).metrics()[0]["rewards/rubric/mean"] == pytest.approx(0.7)
-
-
-@contextmanager
-def games_server():
-    port = free_port()
-
-    def is_up():
-        assert server.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen([sys.executable, "-B", ROOT / "tests/support/openenv_games/serve.py", str(port)]) as server:
-        try:
-            wait_until(is_up)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
 
 
 def test_an_openenv_server(page, store, model, service):

@@ -1,9 +1,6 @@
 """An environment from one Python file, and OpenEnv ones from real servers and from a folder."""
 
 import json
-import socket
-import subprocess
-import sys
 from contextlib import closing
 from random import Random
 
@@ -23,9 +20,8 @@ from grpo_lab.inference.messages import PlayRequest, Scripted
 from grpo_lab.rollouts.collector import collect, fixed_actor, scripted_actor
 from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.rollout_log import step_rollouts
-from tests.support.browser import free_port
+from tests.support.openenv_server import games_server
 from tests.support.paths import ROOT, SUPPORT
-from tests.support.runs import wait_until
 from tests.support.tiny import task_of, tiny_config, train_here
 
 EXAMPLE = ROOT / "docs" / "examples" / "guess.py"
@@ -85,19 +81,8 @@ def test_a_weight_for_a_layer_that_the_file_lacks_is_refused(model, store):
 
 @pytest.fixture(scope="module")
 def url():
-    port = free_port()
-
-    def is_up():
-        assert server.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    with subprocess.Popen([sys.executable, "-B", GAMES / "serve.py", str(port)]) as server:
-        try:
-            wait_until(is_up)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with games_server() as address:
+        yield address
 
 
 def openenv_config(model, **changes):
