@@ -55,7 +55,7 @@ def parser() -> argparse.ArgumentParser:
         if "comparison" in takes:
             policy = (
                 "base, start, recommended, trained, best, a step, RUN[:CHECKPOINT], adapter:ID, few-shot, model:ID, "
-            policy += "api:NAME@URL or a scripted policy"
+                "api:NAME@URL or a scripted policy"
             )
             repeated = partial(command.add_argument, action="append", default=[])
             evaluated = f"the policy to evaluate: {policy}; default: the run's own checkpoint"
