@@ -5,6 +5,7 @@ import datetime
 import json
 import shutil
 from decimal import Decimal
+from pathlib import Path
 
 import openpyxl
 import pyarrow
@@ -21,6 +22,7 @@ from grpo_lab.inference.prediction.job import Job
 from grpo_lab.inference.prediction.prompts import prompt_reader
 from grpo_lab.models.sampler import _batches
 from grpo_lab.runs.store import RunStore
+from tests.integration.test_run_format import frozen, thaw  # noqa: F401 (fixtures)
 from tests.support.tiny import dataset_config, task_of, train_here
 
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"a": {"type": "int"}}}}
@@ -116,6 +118,13 @@ def test_prompts_are_those_of_training(layout, model, run, tmp_path, monkeypatch
     table = Job(run, write_lines(tmp_path / "in.jsonl", unanswered)).table
     read = prompt_reader(config, table)
     assert [read(row).prompt for row in table.rows()] == expected
+
+
+def test_a_run_of_format_1_keeps_its_own_prompts(frozen):  # noqa: F811
+    examples = task_of(frozen.config).env.examples
+    table = Job(frozen, Path(frozen.config.env.path)).table
+    read = prompt_reader(frozen.config, table)
+    assert [read(row).prompt for row in table.rows()] == [example.prompt for example in examples]
 
 
 def test_a_run_on_an_environment_takes_a_column_of_prompts(finished_run, store, tmp_path):

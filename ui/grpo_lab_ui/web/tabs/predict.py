@@ -1,7 +1,7 @@
 """Predict: a table in, and the same rows out with the model's completions."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         file = gr.File(label="The table with its completions", interactive=False, visible=False, elem_id="predicted")
         preview = gr.HTML(elem_id="predictions")
     followed = gr.State()  # the run whose checkpoints are listed
-    working = gr.State()  # the job in progress and its target
+    stopping: set[str] = set()  # the browser sessions that have pressed Stop
 
     def open_on(run_id: str | None, earlier: str | None) -> dict[Any, Any]:
         run = context.find(run_id)
@@ -63,12 +63,10 @@ def build(context: Context, tab: gr.Tab) -> None:
 
     def showing(view: str, is_busy: bool = False) -> dict[Any, Any]:
         buttons = {start: gr.update(interactive=not is_busy), stop: gr.update(visible=is_busy)}
-        return buttons | {status: view, file: gr.update(value=None, visible=False), preview: "", working: None}
+        return buttons | {status: view, file: gr.update(value=None, visible=False), preview: ""}
 
-    def offering(result: Predictions, rows: Html) -> dict[Any, Any]:
-        return showing(_result_view(result)) | {file: gr.update(value=str(result.file), visible=True), preview: rows}
-
-    def predict(values: dict[Any, Any]) -> Iterator[dict[Any, Any]]:
+    def predict(values: dict[Any, Any], request: gr.Request) -> Iterator[dict[Any, Any]]:
+        stopping.discard(request.session_hash)
         yield showing(note("Reading the table…", "plain"), is_busy=True)
         try:
             if not values[source]:
@@ -77,27 +75,28 @@ def build(context: Context, tab: gr.Tab) -> None:
             job = Job(run, path, values[checkpoint], values[sheet].strip() or None)
             target = predictions_file(path, "" if values[suffix] == SAME_FORMAT else values[suffix])
             check_fits(target, job.table)
-            yield {status: note("Loading the model…", "plain"), working: (job, target)}
+            yield {status: note("Loading the model…", "plain")}
+            write: Callable[[Path], Predictions] = job.finish
             for view in _progress_views(context.inference.stream(PredictRequest(job)), job.table.size):
+                if request.session_hash in stopping:
+                    write = job.write
+                    break  # which drops the stream, and so ends the work
                 yield {status: view}
+            yield {status: note("Writing the table…", "plain")}
             rows = _rows_view(job)
-            yield offering(job.finish(target), rows)
+            result = write(target)
+            yield showing(_result_view(result)) | {file: gr.update(value=str(target), visible=True), preview: rows}
         except LabError as error:
             yield showing(note(str(error), "bad"))
 
-    def keep(work: tuple[Job, Path] | None) -> dict[Any, Any]:
-        if work is None or not any(work[0].log.windows()):
-            return showing("")
-        job, target = work
-        try:
-            return offering(job.write(target), _rows_view(job))
-        except LabError as error:
-            return showing(note(str(error), "bad"))
+    def ask_to_stop(request: gr.Request) -> None:
+        stopping.add(request.session_hash)
+        gr.Info("Stopping after this batch.")
 
     context.refreshes[tab.label].listen(open_on, [context.selected, followed], [empty, panel, checkpoint, followed])
-    outputs = [start, stop, status, file, preview, working]
-    running = start.click(predict, {context.selected, source, checkpoint, suffix, sheet}, outputs, **context.QUIET)
-    stop.click(keep, working, outputs, cancels=running, **context.QUIET)
+    inputs = {context.selected, source, checkpoint, suffix, sheet}
+    start.click(predict, inputs, [start, stop, status, file, preview], **context.QUIET)
+    stop.click(ask_to_stop, **context.QUIET)
 
 
 def _progress_views(counts: Iterator[int], size: int) -> Iterator[Html]:
