@@ -55,7 +55,7 @@ def test_a_program_does_everything_from_the_check_to_the_push(rhythm_model, stor
         wait_until(lambda: call("status", run)["state"] == "stopped")
         assert call("resume", run)["state"] in ("queued", "running")
         exec(f"while {waiting}", names)
-        assert "After GRPO the model is" in capsys.readouterr().out
+        assert "on 4 held-out" in capsys.readouterr().out
 
         assert [(each["id"], each["state"]) for each in call("runs")] == [(run, "finished")]
         assert call("metrics", run, after_step=18) == store.get(run).metrics()[18:] != []

@@ -10,6 +10,7 @@ from pathlib import Path
 import openpyxl
 import pyarrow
 import pytest
+from PIL import Image
 from pyarrow import parquet
 
 import grpo_lab
@@ -104,12 +105,14 @@ LAYOUTS = {
     "own system": lambda n: {"question": f"Add {n}", "system": f"Be {n}", "history": [["a", "b"]], "answer": "3"},
     "nested": lambda n: {"question": {"stem": f"Add {n}", "choices": ["a", "b"]}, "answer": "B"},
     "distractors": lambda n: {"question": f"Add {n}", "distractor1": "a", "distractor2": "b", "correct_answer": "c"},
+    "image": lambda n: {"question": f"Count {n}", "image": "dot.png", "answer": "3"},
     "late system": lambda n: {"question": f"Add {n}", "answer": "3"} | ({"system": "Be"} if n > 1000 else {}),
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_prompts_are_those_of_training(layout, model, run, tmp_path, monkeypatch):
+    Image.new("RGB", (2, 2)).save(tmp_path / "dot.png")
     rows = [LAYOUTS[layout](number) for number in range(1010 if layout == "late system" else 10)]
     config = dataset_config(model, write_lines(tmp_path / "train.jsonl", rows))
     monkeypatch.setattr("grpo_lab.rollouts.task.Task._fits", lambda *_: True)

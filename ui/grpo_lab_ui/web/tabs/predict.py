@@ -22,6 +22,7 @@ RECOMMENDED = "recommended"
 SAME_FORMAT = "As the table’s"
 FORMATS = [SAME_FORMAT, ".xlsx", ".csv", ".tsv", ".jsonl", ".json", ".parquet"]
 ROWS_SHOWN, COLUMNS_SHOWN, CHARACTERS_SHOWN = 20, 4, 300
+WRAPPING = "white-space:pre-wrap;overflow-wrap:anywhere;min-width:6em"
 INTRODUCTION = (
     "Give a table with the columns that this run’s prompts are made from; it needs no answers. "
     "You get the same rows back, each with the model’s completion."
@@ -124,7 +125,7 @@ def _rows_view(job: Job) -> Html:
     for row, completion in islice(zip(job.table.rows(), job.log.in_order(job.table.size), strict=True), ROWS_SHOWN):
         texts = [cell_text(row.get(name)) for name in names]
         texts.append(cell_text(completion.text if completion else None))
-        rows.append([tag("span", _shortened(text), css="phrase") for text in texts])
+        rows.append([tag("div", _shortened(text), style=WRAPPING) for text in texts])
     caption = tag("p", f"The first {ROWS_SHOWN} rows:", css="muted") if job.table.size > ROWS_SHOWN else ""
     header = [job.renamed_columns.get(name, name) for name in names]
     return join(caption, table([*header, COMPLETION], rows))
