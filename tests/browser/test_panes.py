@@ -88,7 +88,7 @@ def test_a_rollout_filter_goes_with_its_run_and_refuses_what_is_not_there(lab):
     show(page, "first", "Monitor")
     expect(page.locator("#samples .sample > p")).to_contain_text(["Step 1", "Step 2", "Step 4"])
     page.get_by_label("Containing").fill("Lately")
-    pick(page, "In the", "reply")
+    pick(page, "In prompt or reply", "reply")
     expect(groups).to_contain_text("0 of 2 groups")
     page.get_by_role("combobox", name="Score").fill("env_rewrad")
     page.keyboard.press("Enter")

@@ -26,9 +26,9 @@ class Picker:
     ) -> None:
         """Opens on the first of `preferred` that the run has."""
         self.context, self.preferred, self.others = context, preferred, others
-        with gr.Row(elem_classes="picker"):
-            self.which = gr.Dropdown([], label=name, allow_custom_value=True, min_width=120, scale=2)
-            self.run = gr.Dropdown([], label="From run", allow_custom_value=True, min_width=160, scale=3)
+        with gr.Row():
+            self.which = gr.Dropdown([], label=name, allow_custom_value=True, min_width=190, scale=2)
+            self.run = gr.Dropdown([], label="From run", allow_custom_value=True, min_width=240, scale=3)
         self.advice = gr.HTML(elem_classes="advice")
         self.followed = gr.State((None, None))  # the run and its default, as of the last look
         self.fields = [self.run, self.which]

@@ -24,8 +24,8 @@ class RewardParts:
         listed = []
         for name, part in parts.items():
             weight = self.weights[name]
-            product = "" if weight == 1 else tag("small", f" {scores[name]:.3g} × {weight:.3g}", css="muted")
-            listed.append(tag("span", self.labels[name], " ", tag("b", signed(part)), product, css="part"))
+            product = "" if weight == 1 else tag("small", f"({scores[name]:.3g} × {weight:.3g})", css="muted")
+            listed.append(tag("span", self.labels[name], " ", tag("b", signed(part)), " ", product, css="part"))
         zeros = [name for name in self.weights if scores.get(name) == 0]
         unscored = [name for name in self.weights if name in scores and scores[name] is None]
         for heading, names in (("0 for", zeros), ("no score for", unscored)):

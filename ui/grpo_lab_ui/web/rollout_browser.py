@@ -22,7 +22,7 @@ EXPLANATION = (
     "A group is one prompt and the replies sampled for it. A reply’s advantage (Adv.) is how far it beat its group: "
     "GRPO makes those above 0 likelier. A filter on a layer is on its own score, before the weight."
 )
-PLACES = [("prompt or reply", "both"), ("reply", "reply"), ("prompt", "prompt")]
+PLACES = [("either", "both"), ("reply", "reply"), ("prompt", "prompt")]
 
 
 class RolloutBrowser:
@@ -38,7 +38,9 @@ class RolloutBrowser:
                 )
                 self.low, self.high = box(label="At least"), box(label="At most")
                 self.text = box(label="Containing", placeholder="any text", min_width=150, scale=2)
-                self.within = gr.Dropdown(PLACES, value="both", label="In the", filterable=False, min_width=170)
+                self.within = gr.Dropdown(
+                    PLACES, value="both", label="In prompt or reply", filterable=False, min_width=160
+                )
                 self.page = gr.Number(1, precision=0, label="Page", min_width=90)
             self.view = gr.HTML(elem_id="groups")
             self.controls = [self.step, self.score, self.low, self.high, self.text, self.within, self.page]

@@ -149,25 +149,25 @@ def _as_update(update: Any) -> dict[str, Any]:
 def _as_built(components: Collection[Any]) -> Values:
     updates = {}
     for component in components:
-        if isinstance(component, gr.State):
-            updates[component] = gr.update(value=deepcopy(component.value))
-        elif not isinstance(component, Component):
-            updates[component] = gr.update(visible=component.visible)
-        elif isinstance(component, gr.Button):
-            updates[component] = gr.update(value=component.value, visible=component.visible, interactive=True)
-        else:
-            updates[component] = gr.update(value=component.value, visible=component.visible)
+        update = gr.update()
+        if isinstance(component, Component):
+            update["value"] = deepcopy(component.value)
+        if isinstance(component, gr.Button):
+            update["interactive"] = True
+        if component.visible is False:
+            update["visible"] = False
+        updates[component] = update
     return updates
 
 
 def _components_in(blocks: Collection[Any], without: Collection[Any] = ()) -> Iterator[Any]:
-    """With the folds, and the rows and columns that begin hidden."""
+    """With the rows, columns and folds that begin hidden."""
     for block in blocks:
         if block in without or isinstance(block, gr.Timer):
             continue
         if isinstance(block, Component):
             yield block
             continue
-        if isinstance(block, gr.Accordion) or (isinstance(block, gr.Row | gr.Column) and not block.visible):
+        if isinstance(block, gr.Row | gr.Column | gr.Accordion) and not block.visible:
             yield block
         yield from _components_in(block.children, without)

@@ -29,15 +29,23 @@ def exists(context: Context, run_id: str | None) -> bool:
 
 
 def leave_runs_that_go(context: Context) -> None:
-    def check(run_id: str | None) -> Any:
-        if not run_id or exists(context, run_id):
+    """For the newest run. An owner's page that has had no run at all also takes the first that appears."""
+    had_none = gr.State(False)  # rather than having yet to choose, as while the page loads
+
+    def check(run_id: str | None, was_empty: bool) -> Any:
+        if run_id and exists(context, run_id):
             return gr.skip()
-        gr.Warning(escape(_why_gone(context, run_id)))
         choices = run_choices(context.store)
-        return gr.update(choices=choices, value=choices[0][1] if choices else None)
+        if run_id:
+            gr.Warning(escape(_why_gone(context, run_id)))
+        elif context.for_visitors or not (was_empty and choices):
+            return {had_none: not choices}
+        newest = choices[0][1] if choices else None
+        return {context.selected: gr.update(choices=choices, value=newest, label="Run"), had_none: not choices}
 
     timer = gr.Timer(VISITORS_CHECK_SECONDS if context.for_visitors else CHECK_SECONDS)
-    gr.on([timer.tick, context.open_tab.change], check, context.selected, context.selected, **context.QUIET)
+    fields = [context.selected, had_none]
+    gr.on([timer.tick, context.open_tab.change], check, fields, fields, **context.QUIET)
 
 
 def _why_gone(context: Context, run_id: str) -> str:

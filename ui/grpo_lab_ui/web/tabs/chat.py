@@ -47,21 +47,21 @@ class _Chat:
                     self.panes.append(gr.HTML(EMPTY, elem_id=f"chat-{side.lower()}"))
         self.problem = gr.HTML(elem_id="chat-problem")
         with gr.Row(equal_height=True):
-            hint = "Enter sends; Shift+Enter starts a new line."
+            hint = "Shift+Enter starts a new line."
             self.message = gr.Textbox(
                 "", label="Message", placeholder=hint, lines=1, max_lines=8, scale=5, min_width=280
             )
             self.picture = _environments_picture() if context.for_visitors else _picture_upload()
         with gr.Row():
             self.send = gr.Button("Send to both", variant="primary", scale=2)
-            self.example = gr.Button("Try an environment prompt")
+            self.example = gr.Button("Try an environment prompt", min_width=260)
             self.clear = gr.Button("Clear")
         # These two change what the models are given, so they are never folded away.
         with gr.Row():
-            hint = "Empty leaves it to the model's chat template."
+            hint = "The chat template's own"
             self.system = gr.Textbox("", label="System prompt", placeholder=hint, max_lines=4, scale=3, min_width=280)
             info = "The model continues the newest message, with no template."
-            self.raw = gr.Checkbox(label="Raw text", info=info, min_width=280)
+            self.raw = gr.Checkbox(label="Raw text", info=info, elem_classes="tick")
         with gr.Accordion("Sampling, which begins as the run's", open=False):
             self._lay_out_sampling()
         self.talks = gr.State([Conversation(), Conversation()])

@@ -34,15 +34,15 @@ class _Play:
         with gr.Row(equal_height=True):
             info = "Each number is a problem kept out of training."
             self.episode = gr.Number(0, precision=0, label="Episode", info=info, min_width=140)
-            self.greedy = gr.Checkbox(label="Greedy", info="Models take their likeliest token.", min_width=140)
+            self.greedy = gr.Checkbox(label="Greedy", info="Models take their likeliest token.", elem_classes="tick")
             info = "One game, in turns; left begins."
-            self.versus = gr.Checkbox(label="Play each other", info=info, visible=False, min_width=140)
+            self.versus = gr.Checkbox(label="Play each other", info=info, visible=False, elem_classes="tick")
             info = "What only the oracle, a script that cheats, sees."
-            self.reveal = gr.Checkbox(label="Reveal hidden state", info=info, min_width=140)
+            self.reveal = gr.Checkbox(label="Reveal hidden state", info=info, elem_classes="tick")
         with gr.Row():
             self.step = gr.Button("Step", variant="primary", min_width=80)
-            self.finish = gr.Button("Play to the end", min_width=150)
-            self.restart = gr.Button("Restart", min_width=80)
+            self.finish = gr.Button("Play to the end", min_width=170)
+            self.restart = gr.Button("Restart", min_width=110)
         self.problem = gr.HTML(elem_id="play-problem")
         self.pickers, self.forms, self.panes = [], [], []
         with gr.Row():

@@ -46,7 +46,7 @@ class _Runs:
         with gr.Row(visible=False) as self.actions:
             self.name = gr.Textbox("", label="Name of the selected run", max_lines=1, scale=4, min_width=280)
             self.rename, self.clone, self.delete = (
-                gr.Button(label, scale=1, min_width=130, elem_classes="beside-field")
+                gr.Button(label, scale=1, min_width=165, elem_classes="beside-field")
                 for label in ("Rename", "Clone and edit", "Delete…")
             )
         self.published = gr.Checkbox(label=PUBLISH, info=PUBLISHING, visible=False)
