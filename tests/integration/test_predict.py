@@ -241,3 +241,23 @@ def test_parquet_keeps_its_types_and_a_sheet_refuses_what_it_would_cut(run, sour
 def test_one_long_prompt_does_not_pad_many_short_ones():
     prompts = [[number] * 10 for number in range(200)] + [[0] * 4000]
     assert list(_batches(prompts, 0, 8, 16_384)) == [list(range(200)), [200]]
+
+
+def test_empty_rows_row_numbers_spaces_and_a_sheets_numbers_are_kept(run, tmp_path):
+    (tmp_path / "one.csv").write_text('question\n"a "\n\n""\nb\n\n')
+    (tmp_path / "numbered.csv").write_text(",question\n4,a\n\n9,b\n")
+    expected = {"one": [["a "], [""], [""], ["b"]], "numbered": [["4", "a"], ["9", "b"]]}
+    for name, rows in expected.items():
+        Job(run, tmp_path / f"{name}.csv").write(tmp_path / "out.csv")
+        assert [row[:-1] for row in csv.reader((tmp_path / "out.csv").open(newline=""))][1:] == rows
+
+    rows = [("question", "price", "day", "paid"), (" a", 2.5, datetime.datetime(2027, 1, 2), True), (None,) * 4]
+    rows.append(("007", 7, None, False))
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.active["B2"].number_format = "0"
+    book.save(tmp_path / "in.xlsx")
+    Job(run, tmp_path / "in.xlsx").write(tmp_path / "out.xlsx")
+    sheet = openpyxl.load_workbook(tmp_path / "out.xlsx").active
+    assert [row[:4] for row in sheet.values] == rows and sheet["B2"].number_format == "0"

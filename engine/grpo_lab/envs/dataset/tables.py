@@ -23,8 +23,11 @@ HUB_BATCH_ROWS = 100
 DAMAGE = (OSError, EOFError, ValueError, TypeError, LookupError, SyntaxError, BadZipFile, zlib.error)
 
 
-def read_file(path: Path, known: Collection[str], sheet: str | None = None) -> Iterator[Row]:
-    """`known` are lower-case column names, which help to find a header. `sheet` picks one of several tables."""
+def read_file(path: Path, known: Collection[str], sheet: str | None = None, whole: bool = False) -> Iterator[Row]:
+    """`known` are lower-case column names, which help to find a header. `sheet` picks one of several tables.
+
+    `whole` is for writing the rows out again. It keeps empty rows and row numbers, and a cell may be a `Cell`.
+    """
     suffix = next((each for each in SUFFIXES if path.name.lower().endswith(each)), None)
     if suffix is None:
         raise InputError(
@@ -33,7 +36,7 @@ def read_file(path: Path, known: Collection[str], sheet: str | None = None) -> I
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"is over the limit of {MAX_BYTES / 2**30:g} GB. Use a sample of it.")
-        rows = _file_rows(path, suffix.removesuffix(".gz"), known, sheet)
+        rows = _file_rows(path, suffix.removesuffix(".gz"), known, sheet, whole)
         yield from _with_one_spelling(within_limits(rows), known)
     except InputError as error:
         raise InputError(f"{path.name} {error}") from None
@@ -43,18 +46,18 @@ def read_file(path: Path, known: Collection[str], sheet: str | None = None) -> I
         raise InputError(f"{path.name} cannot be read as {suffix[1:]}: {error}") from None
 
 
-def _file_rows(path: Path, suffix: str, known: Collection[str], sheet: str | None) -> Iterator[Row]:
+def _file_rows(path: Path, suffix: str, known: Collection[str], sheet: str | None, whole: bool) -> Iterator[Row]:
     # openpyxl and pyarrow are slow to import.
     if suffix == ".xlsx":
         from grpo_lab.envs.dataset.formats.workbook import read_workbook
 
-        return read_workbook(path, known, sheet)
+        return read_workbook(path, known, sheet, whole)
     if suffix == ".parquet":
         from grpo_lab.envs.dataset.formats.parquet import read_parquet
 
         return read_parquet(path)
     if suffix in (".csv", ".tsv"):
-        return read_delimited(path, known, prefer_tabs=suffix == ".tsv")
+        return read_delimited(path, known, prefer_tabs=suffix == ".tsv", whole=whole)
     return read_json(path, known, sheet, by_line=suffix != ".json")
 
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from grpo_lab.config.sections import Decoding
 from grpo_lab.core.errors import WorkError
 from grpo_lab.core.fingerprints import model_files, stamp
+from grpo_lab.envs.dataset.formats.values import Cell
 from grpo_lab.envs.dataset.tables import Row
 from grpo_lab.evaluation.comparison import digest
 from grpo_lab.inference.prediction.progress import Completion, ProgressLog
@@ -71,6 +73,10 @@ class Predictions:
         return "\n".join([f"{self.headline()} {self.model}.", *self.remarks(), f"Written to {self.file}"])
 
 
+def _as_written(cell: Any) -> Any:
+    return cell.written if isinstance(cell, Cell) and isinstance(cell.written, str) else cell
+
+
 class Job:
     def __init__(self, run: Run, source: Path, checkpoint: str = "", sheet: str | None = None) -> None:
         self.config = run.config
@@ -109,7 +115,7 @@ class Job:
             if completion is None and not may_wait:
                 raise WorkError("The same job finished elsewhere just now, and cleared the completions. Start again.")
             result.add(number, completion)
-            cells = {self.renamed_columns.get(name, name): cell for name, cell in row.items()}
+            cells = {self.renamed_columns.get(name, name): _as_written(cell) for name, cell in row.items()}
             yield cells | {COMPLETION: completion.text if completion else None}
 
     def _key(self) -> str:

@@ -43,7 +43,7 @@ class Table:
 
     def rows(self) -> Iterator[Row]:
         try:
-            for row in read_file(self.path, self.known, self.sheet):
+            for row in read_file(self.path, self.known, self.sheet, whole=True):
                 if "paragraphs" in row:  # SQuAD's layout, in which an entry holds many questions
                     self.is_unnested = True
                     yield from unnested([row])

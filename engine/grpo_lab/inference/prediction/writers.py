@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 from grpo_lab.core.errors import InputError
 from grpo_lab.core.files import atomically
-from grpo_lab.envs.dataset.formats.values import WrittenFloat
+from grpo_lab.envs.dataset.formats.values import Cell, WrittenFloat
 from grpo_lab.envs.dataset.tables import SUFFIXES, Row
 from grpo_lab.inference.prediction.table import Table, kind_of
 
@@ -144,6 +144,10 @@ def _sheet_cell(sheet: Any, value: Any, row: int, column: str) -> Any:
 
     if value is None or value == "":
         return None
+    if isinstance(value, Cell):  # a sheet's number, date or truth value
+        cell = WriteOnlyCell(sheet, value.written)
+        cell.number_format = value.number_format
+        return cell
     if isinstance(value, bool) or _is_sheet_number(value):
         return WriteOnlyCell(sheet, value)
     text = _sheet_text(cell_text(value), row, column)

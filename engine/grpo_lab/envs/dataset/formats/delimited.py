@@ -8,6 +8,7 @@ from pathlib import Path
 from grpo_lab.core.errors import InputError
 from grpo_lab.envs.dataset.formats.grids import Line, header_place, known_names, records, sample_of
 from grpo_lab.envs.dataset.formats.limits import MAX_BYTES, open_text
+from grpo_lab.envs.dataset.formats.values import Cell
 
 LINES_BEFORE_TRUSTING_QUOTES = 1000
 csv.field_size_limit(MAX_BYTES)
@@ -22,7 +23,9 @@ class _StrayQuoteError(InputError):
         self.number = number
 
 
-def read_delimited(path: Path, known: Collection[str], prefer_tabs: bool) -> Iterator[dict[str, str]]:
+def read_delimited(
+    path: Path, known: Collection[str], prefer_tabs: bool, whole: bool = False
+) -> Iterator[dict[str, str]]:
     """`known` are lower-case names that mark a header."""
     samples = {}
     for separator in "\t,;|" if prefer_tabs else ",;\t|":
@@ -33,7 +36,20 @@ def read_delimited(path: Path, known: Collection[str], prefer_tabs: bool) -> Ite
         return iter(())
     header = sample[header_place(sample, known)]
     lines = _tabbed_lines(path, header) if separator == "\t" else _quoted_lines(path, separator, header)
-    return records(lines, known)
+    return records(_as_written(lines, header) if whole else lines, known, whole)
+
+
+def _as_written(lines: Iterator[Line], header: Line) -> Iterator[Line]:
+    empty = 0
+    for line in lines:
+        if not line.cells:
+            empty += line.length > 1 or header.length == 1  # with several columns, a blank line is no row
+            continue
+        for column, text in line.cells.items():
+            if line.written[column] != text:
+                line.cells[column] = Cell(text, line.written[column])
+        line.empty_above, empty = empty, 0
+        yield line
 
 
 def _fitness(sample: list[Line], known: Collection[str]) -> tuple[int, bool, float]:
@@ -51,7 +67,7 @@ def _line(number: int, cells: list[str]) -> Line:
         text = cell.strip()
         if text:
             filled[column] = text.replace("\r\n", "\n")
-    return Line(number, filled, len(cells))
+    return Line(number, filled, len(cells), cells)
 
 
 def _parse(path: Path, separator: str, strict: bool) -> Iterator[tuple[Line, list[str]]]:
@@ -131,7 +147,7 @@ def _tabbed_lines(path: Path, header: Line) -> Iterator[Line]:
 def _unquoted_lines(path: Path, header: Line, start: int, stray: _StrayQuoteError) -> Iterator[Line]:
     with open_text(path) as file:
         for number, text in islice(enumerate(file, start=1), start - 1, None):
-            cells = text.split("\t")
+            cells = text.rstrip("\r\n").split("\t")
             if number > header.number and '"' in text and len(cells) != header.length:
                 raise stray  # the file needs its quotes after all
             yield _line(number, cells)

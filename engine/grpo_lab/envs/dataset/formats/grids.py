@@ -1,7 +1,7 @@
 """From the lines of a CSV file or a sheet to rows: finding the header, and skipping what is no part of the table."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -18,6 +18,8 @@ class Line:
     number: int  # in the file
     cells: dict[int, str]  # those that hold something, by column from 0
     length: int = 0  # in a text file: its cells, with the empty ones
+    written: Sequence[str] = ()  # and those cells, with their spaces
+    empty_above: int = 0  # rows since the last that held something
     # The rest is for sheets. A merged cell's text is in its first column, on each of its lines.
     merged_across: dict[int, int] = field(default_factory=dict)  # first column: last column
     merged_with_above: bool = False
@@ -58,7 +60,8 @@ def _is_header_with_gaps(line: Line, below: Line, known: Collection[str]) -> boo
     return len(line.cells) > 1 and unnamed == {first}
 
 
-def records(lines: Iterator[Line], known: Collection[str]) -> Iterator[dict[str, str]]:
+def records(lines: Iterator[Line], known: Collection[str], whole: bool = False) -> Iterator[dict[str, str]]:
+    """`whole` keeps the empty rows inside the table, and its column of row numbers."""
     sample = sample_of(lines)
     if not sample:
         return
@@ -70,7 +73,7 @@ def records(lines: Iterator[Line], known: Collection[str]) -> Iterator[dict[str,
         body = body[1:]
     width = max([*header.cells, *header.merged_across.values()]) + 1
     _check_formulas(header, body)
-    names = _column_names(header, body, width)
+    names = _column_names(header, body, width, whole)
     for line in chain(body, lines):
         if not line.cells or _is_decoration(line, header, names):
             continue
@@ -79,6 +82,9 @@ def records(lines: Iterator[Line], known: Collection[str]) -> Iterator[dict[str,
                 f"line {line.number} has more cells than the header's {width}. "
                 "Put a value that holds the separator in quotes, and give every column a name."
             )
+        if whole:
+            for _ in range(line.empty_above):
+                yield dict.fromkeys(names.values(), "")
         row = {name: line.cells.get(column, "") for column, name in names.items()}
         for first, last in line.merged_across.items():
             for column in range(first + 1, min(last + 1, width)):
@@ -87,12 +93,12 @@ def records(lines: Iterator[Line], known: Collection[str]) -> Iterator[dict[str,
         yield row
 
 
-def _column_names(header: Line, body: list[Line], width: int) -> dict[int, str]:
+def _column_names(header: Line, body: list[Line], width: int, whole: bool) -> dict[int, str]:
     names = dict(header.cells)
     for line in body:
         for column, cell in line.cells.items():
             is_row_number = column < min(header.cells) and cell.isdecimal()
-            if column < width and column not in names and not is_row_number:
+            if column < width and column not in names and (whole or not is_row_number):
                 names[column] = f"column {column + 1}"
     check_columns(len(names))
     for name, count in Counter(name.casefold() for name in names.values()).items():

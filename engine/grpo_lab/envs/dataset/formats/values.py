@@ -1,4 +1,4 @@
-"""What a row holds: JSON's kinds of value, bytes, and two kinds that remember how the file had them."""
+"""What a row holds: JSON's kinds of value, bytes, and three kinds that remember how the file had them."""
 
 from typing import Any
 
@@ -17,6 +17,18 @@ class Label(str):
 
     def __reduce__(self) -> tuple[type["Label"], tuple[str, int]]:
         return Label, (str(self), self.number)
+
+
+class Cell(str):
+    """A cell's text, with what its file holds: the text with its spaces, or a sheet's number with its format."""
+
+    written: str | float
+    number_format: str
+
+    def __new__(cls, text: str, written: str | float = "", number_format: str = "General") -> "Cell":
+        cell = super().__new__(cls, text)
+        cell.written, cell.number_format = written, number_format
+        return cell
 
 
 class WrittenFloat(float):

@@ -12,9 +12,10 @@ from xml.etree.ElementTree import Element, iterparse
 from zipfile import ZipFile
 
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
+from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE, is_date_format
 from openpyxl.styles.stylesheet import apply_stylesheet
 from openpyxl.utils.cell import coordinate_to_tuple
+from openpyxl.utils.datetime import WINDOWS_EPOCH
 from openpyxl.utils.escape import unescape
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
@@ -23,6 +24,7 @@ from grpo_lab.envs.dataset.formats.grids import UNCALCULATED, Line, header_place
 from grpo_lab.envs.dataset.formats.limits import check_bytes, check_columns, check_rows
 from grpo_lab.envs.dataset.formats.merged_cells import find_merges, with_merges
 from grpo_lab.envs.dataset.formats.number_formats import as_shown
+from grpo_lab.envs.dataset.formats.values import Cell
 
 ROW, CELL, VALUE, FORMULA = (f"{{{SHEET_MAIN_NS}}}{name}" for name in ("row", "c", "v", "f"))
 SHARED_TEXT, INLINE_TEXT, RUN, TEXT = (f"{{{SHEET_MAIN_NS}}}{name}" for name in ("si", "is", "r", "t"))
@@ -32,14 +34,16 @@ FORMATS = BUILTIN_FORMATS | dict.fromkeys([*range(27, 32), 36, *range(50, 59)], 
 FORMATS |= {32: "h:mm", 33: "h:mm:ss", 34: "h:mm", 35: "h:mm:ss", 44: '"$"#,##0.00;"$"(#,##0.00);"$"-', 47: "mm:ss.0"}
 
 
-def read_workbook(path: Path, known: Collection[str], sheet: str | None) -> Iterator[dict[str, str]]:
+def read_workbook(
+    path: Path, known: Collection[str], sheet: str | None, whole: bool = False
+) -> Iterator[dict[str, str]]:
     with path.open("rb") as file:
-        book = _Workbook(file)
+        book = _Workbook(file, whole)
         name = _choose_sheet(book, known, sheet)
         if name is not None:
             with book.open_sheet(name) as source:
                 merges = find_merges(source)
-            yield from records(with_merges(book.lines(name), merges), known)
+            yield from records(with_merges(book.lines(name), merges), known, whole)
 
 
 def _choose_sheet(book: "_Workbook", known: Collection[str], wanted: str | None) -> str | None:
@@ -70,7 +74,8 @@ class _Archive(ZipFile):
 
 
 class _Workbook:
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], whole: bool = False) -> None:
+        self.whole = whole  # whether cells remember what the sheet holds
         self.archive = _Archive(file)
         check_bytes(sum(part.file_size for part in self.archive.infolist() if part.filename.endswith(".xml")))
         reader: Any = ExcelReader(file, read_only=True, keep_links=False)
@@ -102,7 +107,7 @@ class _Workbook:
         return self.archive.open(self.parts[name])
 
     def lines(self, sheet: str) -> Iterator[Line]:
-        line = Line(1, {})
+        line, last_filled = Line(1, {}), 0
         column = -1
         with self.open_sheet(sheet) as source:
             for _, node in iterparse(source):
@@ -120,6 +125,8 @@ class _Workbook:
                     line.number = int(node.get("r", line.number))
                     check_rows(line.number)
                     node.clear()
+                    if line.cells:
+                        line.empty_above, last_filled = line.number - last_filled - 1, line.number
                     yield line
                     line = Line(line.number + 1, {})
                     column = -1
@@ -130,7 +137,7 @@ class _Workbook:
         stored = cell.findtext(VALUE)
         if kind == "inlineStr":
             inline = cell.find(INLINE_TEXT)
-            return "" if inline is None else _joined_runs(inline)
+            return "" if inline is None else self._plain(_joined_runs(inline))
         if cell.find(FORMULA) is not None:
             is_empty_text = kind == "str" and stored is not None
             is_placeholder = self.never_calculated and stored == "0"  # XlsxWriter's result for every formula
@@ -141,13 +148,25 @@ class _Workbook:
         if kind == "s":
             return self._shared_string(int(stored))
         if kind == "b":
-            return "TRUE" if stored in ("1", "true") else "FALSE"
+            is_true = stored in ("1", "true")
+            return self._remembering(str(is_true).upper(), is_true)
         if kind == "d":
             return stored.removesuffix("Z").replace("T", " ").removesuffix(" 00:00:00")
         if kind == "n":
             style = int(cell.get("s") or 0)
-            return as_shown(stored, self.formats[style] if style < len(self.formats) else "General", self.epoch)
-        return _plain(stored)
+            number_format = self.formats[style] if style < len(self.formats) else "General"
+            text = as_shown(stored, number_format, self.epoch)
+            if self.epoch != WINDOWS_EPOCH and is_date_format(number_format):
+                return text  # its number means another day in most workbooks
+            return self._remembering(text, float(stored), number_format)
+        return self._plain(stored)
+
+    def _plain(self, escaped: str) -> str:
+        written = unescape(escaped)
+        return self._remembering(written.replace("\r\n", "\n").strip(), written)
+
+    def _remembering(self, text: str, written: str | float, number_format: str = "General") -> str:
+        return Cell(text, written, number_format) if self.whole and written != text else text
 
     def _shared_string(self, index: int) -> str:
         """Excel keeps all text in one table, which is parsed only as far as this cell needs."""
@@ -164,14 +183,10 @@ class _Workbook:
         with self.archive.open(part.PartName[1:]) as source:
             for _, node in iterparse(source):
                 if node.tag == SHARED_TEXT:
-                    yield _joined_runs(node)
+                    yield self._plain(_joined_runs(node))
                     node.clear()
 
 
 def _joined_runs(node: Element) -> str:
     """Plain text, or runs of styled text. A phonetic guide is no part of the cell."""
-    return _plain("".join(run.findtext(TEXT) or "" for run in (node, *node.findall(RUN))))
-
-
-def _plain(text: str) -> str:
-    return unescape(text).replace("\r\n", "\n").strip()
+    return "".join(run.findtext(TEXT) or "" for run in (node, *node.findall(RUN)))
