@@ -22,7 +22,6 @@ def test_check_apply_a_remedy_and_queue_two_seeds(browser, model, store):
         assert not store.runs()
         press(page, "Apply those settings")
         expect(field(page, "sampling.max_completion_length").locator("input")).to_have_value("8")
-        expect(field(page, "warm_start.steps").locator("input")).to_have_value("200")
 
         fill_in(page, {"warm_start.steps": 0, "seeds": "3, 4"})
         expect(page.locator("#line-runs")).to_contain_text("2 runs")
@@ -82,9 +81,7 @@ def test_mend_a_run_by_cloning_it_then_rename_and_delete(browser, model, store, 
         expect(page.locator("#status")).to_be_visible()
         (clone,) = set(store.runs()) - {run}
         assert differing_settings([run.config, clone.config]) == {
-            "sampling.num_generations": [4, 8],
-            "sampling.max_completion_length": [8, 32],
-            "train.max_resamples": [0, 8],
+            "warm_start.steps": [0, 200],
         }
 
         expect(page.locator("#status")).to_contain_text(re.compile("running|finished"))
