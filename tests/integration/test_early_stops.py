@@ -62,7 +62,7 @@ def test_supervised_tuning_alone_is_a_run_that_is_judged_and_exported(store, mod
     config = dataset_config(model, questions, warm_start__steps=5, train__max_steps=0, eval__episodes=8)
     run = finished(train_here(store, config))
     assert not run.checkpoints() and list(run.folder.glob("evaluations/0.json"))
-    assert choose(run).adapter == str(run.start_adapter) and "5 warm-start steps" in choose(run).label
+    assert choose(run).adapter == str(run.start_adapter) and "5 supervised steps" in choose(run).label
     manifest = export_run(run, tmp_path / "export", "someone/model")
     assert manifest.step == 0 and manifest.fidelity.training_effect > 0.01
     with pytest.raises(InputError, match="nothing would be trained"):

@@ -33,7 +33,7 @@ def write_card(run: Run, repo_id: str, manifest: Manifest, evaluation: Evaluatio
     origin = f", from the adapter {as_text(config.adapter)}" if config.adapter else ""
     whole = "Retrained weights of" if config.lora.all_weights else "An adapter merged into"
     what = "A PEFT adapter for" if is_adapter else whole
-    local = "" if base_is_on_hub else " (a local folder, not published here)"
+    local = "" if base_is_on_hub else " (a local folder, not published here: in the code below, give its path)"
     weights = ", ".join(f"{as_text(name)} × {weight:g}" for name, weight in config.weights.items())
     return f"""---
 {metadata.to_yaml()}

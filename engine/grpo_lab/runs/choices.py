@@ -78,6 +78,8 @@ def choose(run: Run, name: str = "") -> ModelChoice:
     warm_steps = run.steps_done("warm_start")
     warm = f" after {warm_steps} warm-start steps" if warm_steps else ""
     start = _with_weights(run, run.start_adapter) if run.start_is_trained else _base_of(run)
+    if name != "start" and warm_steps and not run.saved_step() and run.final_adapter.exists():
+        return start._replace(label=f"Trained: {warm_steps} supervised steps of {run.id}")
     return start._replace(label=f"Start of GRPO: {origin}{warm}")
 
 

@@ -58,6 +58,11 @@ class Reporter:
         with self.run.editing_status() as status:
             status.notes = list(dict.fromkeys([*status.notes, *map(redact, notes)]))
 
+    def record_early_end(self, reason: str) -> None:
+        self.record_notes([reason])
+        with self.run.editing_status() as status:
+            status.early_ends = list(dict.fromkeys([*status.early_ends, reason]))
+
     def record_setup(self, setup: dict[str, str]) -> None:
         with self.run.editing_status() as status:
             status.setup |= setup

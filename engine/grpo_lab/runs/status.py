@@ -51,6 +51,7 @@ class Status(BaseModel):
     progress: Progress = Progress()
     setup: dict[str, str] = {}  # what the worker chose: device, precision, fast or plain path
     notes: list[str] = []  # about the task: rows left out, checks passed
+    early_ends: list[str] = []  # those of the notes that say why a stage was cut short
     failure: Failure | None = None
 
 

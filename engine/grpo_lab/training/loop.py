@@ -154,7 +154,7 @@ class Loop:
         stop = self.stop_rule and self.stop_rule()
         if stop and stop.last_step < self.schedule.steps:
             self.schedule.end_by(stop.last_step)
-            self.reporter.record_notes([stop.reason])
+            self.reporter.record_early_end(stop.reason)
         return self._validate_if_due() or was_validated  # the last step is always due
 
     def _validate_if_due(self) -> bool:

@@ -110,7 +110,7 @@ def _run_warm_start(
         validator = LossValidator(run, task, sft) if settings.eval_steps else None
         loop.train(reporter, validator, partial(warm_start_stop, run))
         if schedule.steps < schedule.most_steps:
-            reporter.record_notes([f"The time budget cut the warm start to {schedule.steps:,} steps."])
+            reporter.record_early_end(f"The time budget cut the warm start to {schedule.steps:,} steps.")
         _keep(policy, run.start_adapter, loop.checkpoints.save_weights)
 
 
@@ -200,7 +200,7 @@ def _has_no_time_for_grpo(reporter: Reporter, schedule: Schedule, validation_sec
         return False
     if schedule.seconds_left() >= budget.FEWEST_GRPO_CHECKS * validation_seconds:
         return False
-    reporter.record_notes(["The time budget left no room for GRPO after the warm start."])
+    reporter.record_early_end("The time budget left no room for GRPO after the warm start.")
     return True
 
 

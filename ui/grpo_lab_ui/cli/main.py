@@ -101,6 +101,9 @@ def parser() -> argparse.ArgumentParser:
     rollouts.add_argument("--min", dest="low", type=float, default=-math.inf)
     rollouts.add_argument("--max", dest="high", type=float, default=math.inf)
     rollouts.add_argument("--text", default="", help="in the prompt or a reply, in any case")
+    rollouts.add_argument(
+        "--in", dest="within", choices=["both", "reply", "prompt"], default="both", help="where --text is looked for"
+    )
     score = add("score", "score", "Print rewards for given completions, as JSON lines.", "config", "set", "json")
     score.add_argument("file", metavar="FILE.jsonl", help="a line for each completion, with what fixes its problem")
     add(
@@ -120,7 +123,9 @@ def parser() -> argparse.ArgumentParser:
     push = add("push", "push", "Push a checked model, with its card, to the Hub.", "run", "weights")
     push.add_argument("repo_id", metavar="REPO", help="like your-name/my-adapter")
     push.add_argument("--public", action="store_true", help="the default is private")
-    push.add_argument("--yes", action="store_true", help="replace whatever the repository holds, without asking")
+    push.add_argument(
+        "--yes", action="store_true", help="replace what the repository holds, or make it public, without asking"
+    )
     deploy = add("deploy", "deploy", "Create or update a private Hugging Face Space that runs the app.")
     deploy.add_argument("space", metavar="SPACE", help="like your-name/grpo-lab")
     deploy.add_argument("--hardware", help="like t4-small or a10g-small; default: what it has, or the free cpu-basic")

@@ -13,8 +13,6 @@ from grpo_lab_ui.web.reward_parts import RewardParts
 from grpo_lab_ui.web.run_words import recommendation, steps_taken
 from grpo_lab_ui.wording import preflight_facts, preflight_layers
 
-SIGNS_OF_AN_EARLY_END = ("stopped itself", "wound down", "The time budget")  # in a status's notes
-
 
 def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
     config, state = run.config, status.state
@@ -27,7 +25,7 @@ def status_view(run: Run, status: Status, runs_ahead: int) -> Html:
     other_notes = []
     for text in status.notes:
         worded = in_page_words(text, config.env.name)
-        if any(sign in text for sign in SIGNS_OF_AN_EARLY_END):
+        if text in status.early_ends:
             parts.append(tag("div", worded, css="finding early-end"))
         else:
             other_notes.append(worded)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import gradio as gr
 
@@ -16,6 +15,7 @@ from grpo_lab.runs.choices import checkpoint_names
 from grpo_lab.runs.status import duration
 from grpo_lab_ui.web.context import Context
 from grpo_lab_ui.web.markup import Html, join, note, table, tag
+from grpo_lab_ui.web.run_scope import RunScope, Values, problem_note
 from grpo_lab_ui.web.served_files import predictions_file
 
 RECOMMENDED = "recommended"
@@ -36,7 +36,7 @@ def build(context: Context, tab: gr.Tab) -> None:
         source = gr.File(label="Table: CSV, TSV, xlsx, JSON, JSONL or Parquet", height=150, elem_id="predict-table")
         with gr.Row():
             info = "The recommended one was best on validation."
-            checkpoint = gr.Dropdown([], label="Answer with", info=info, allow_custom_value=True)
+            checkpoint = gr.Dropdown([], value=None, label="Answer with", info=info, allow_custom_value=True)
             info = "For a spreadsheet, xlsx keeps text such as 007."
             suffix = gr.Dropdown(FORMATS, value=SAME_FORMAT, label="Save as", info=info)
             sheet = gr.Textbox(label="Sheet to read", info="Only for a file with several tables.", max_lines=1)
@@ -46,28 +46,27 @@ def build(context: Context, tab: gr.Tab) -> None:
         status = gr.HTML(elem_id="predicting")
         file = gr.File(label="The table with its completions", interactive=False, visible=False, elem_id="predicted")
         preview = gr.HTML(elem_id="predictions")
-    followed = gr.State()  # the run whose checkpoints are listed
-    stopping: set[str] = set()  # the browser sessions that have pressed Stop
+    scope = RunScope(context, tab, status, keeping=[source, suffix, sheet])
+    stopping = gr.State({"asked": False})  # one object, which all of a browser's handlers share
 
-    def open_on(run_id: str | None, earlier: str | None) -> dict[Any, Any]:
-        run = context.find(run_id)
+    def draw(values: Values) -> Values:
+        run = context.find(values[context.selected])
         names = checkpoint_names(run) if run else []
         if "trained" not in names:
-            return {empty: gr.update(visible=True), panel: gr.update(visible=False), followed: None}
-        value = {} if run_id == earlier else {"value": RECOMMENDED}
+            return {empty: gr.update(visible=True), panel: gr.update(visible=False)}
+        choices = list(dict.fromkeys([RECOMMENDED, *names]))
         return {
             empty: gr.update(visible=False),
             panel: gr.update(visible=True),
-            checkpoint: gr.update(choices=list(dict.fromkeys([RECOMMENDED, *names])), **value),
-            followed: run_id,
+            checkpoint: gr.update(choices=choices, value=values[checkpoint] or RECOMMENDED),
         }
 
-    def showing(view: str, is_busy: bool = False) -> dict[Any, Any]:
+    def showing(view: str, is_busy: bool = False) -> Values:
         buttons = {start: gr.update(interactive=not is_busy), stop: gr.update(visible=is_busy)}
         return buttons | {status: view, file: gr.update(value=None, visible=False), preview: ""}
 
-    def predict(values: dict[Any, Any], request: gr.Request) -> Iterator[dict[Any, Any]]:
-        stopping.discard(request.session_hash)
+    def predict(values: Values) -> Iterator[Values]:
+        values[stopping]["asked"] = False
         yield showing(note("Reading the table…", "plain"), is_busy=True)
         try:
             if not values[source]:
@@ -79,7 +78,7 @@ def build(context: Context, tab: gr.Tab) -> None:
             yield {status: note("Loading the model…", "plain")}
             write: Callable[[Path], Predictions] = job.finish
             for view in _progress_views(context.inference.stream(PredictRequest(job)), job.table.size):
-                if request.session_hash in stopping:
+                if values[stopping]["asked"]:
                     write = job.write
                     break  # which drops the stream, and so ends the work
                 yield {status: view}
@@ -88,16 +87,15 @@ def build(context: Context, tab: gr.Tab) -> None:
             result = write(target)
             yield showing(_result_view(result)) | {file: gr.update(value=str(target), visible=True), preview: rows}
         except LabError as error:
-            yield showing(note(str(error), "bad"))
+            yield showing(problem_note(error))
 
-    def ask_to_stop(request: gr.Request) -> None:
-        stopping.add(request.session_hash)
+    def ask_to_stop(wish: dict[str, bool]) -> None:
+        wish["asked"] = True
         gr.Info("Stopping after this batch.")
 
-    context.refreshes[tab.label].listen(open_on, [context.selected, followed], [empty, panel, checkpoint, followed])
-    inputs = {context.selected, source, checkpoint, suffix, sheet}
-    start.click(predict, inputs, [start, stop, status, file, preview], **context.QUIET)
-    stop.click(ask_to_stop, **context.QUIET)
+    scope.draw(draw, [checkpoint])
+    scope.on([start.click], predict, [source, checkpoint, suffix, sheet, stopping])
+    stop.click(ask_to_stop, stopping, **context.QUIET)
 
 
 def _progress_views(counts: Iterator[int], size: int) -> Iterator[Html]:
