@@ -22,6 +22,8 @@ from tests.support.browser import serving
 from tests.support.page_client import PageClient
 from tests.support.tiny import dataset_config, task_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_on_loopback_only_the_apps_own_page_and_links_to_it_get_through(store):
     with serving() as (url, *_), httpx.Client(base_url=url, timeout=60) as client:

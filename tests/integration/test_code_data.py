@@ -23,6 +23,8 @@ from grpo_lab.training.worker import work
 from tests.support.paths import ROOT
 from tests.support.tiny import stopping_at, tiny_config, train_here
 
+pytestmark = pytest.mark.slow
+
 OPENING = "import glob, json, os, sqlite3\nfrom pathlib import Path\nHERE = Path(__file__).parent\n"
 
 
@@ -110,7 +112,6 @@ def test_any_text_in_code_is_safe_to_look_up(tmp_path_factory, text):
         assert set(data_files.matching_files(folder, name)) <= {folder / "r.py"}
 
 
-@pytest.mark.slow
 def test_a_run_scores_from_its_own_copies_wherever_it_is_started(project, model, store):
     parts = [
         "sqlite3.connect('x.db').execute('select sum(n) from t').fetchone()[0]",
@@ -137,14 +138,12 @@ def test_a_name_from_the_working_folder_is_found_too(project, model, store, monk
 @pytest.mark.parametrize(
     "above", ["HERE.parent", "Path(__file__).resolve().parents[1]", "Path(os.path.dirname(os.path.dirname(__file__)))"]
 )
-@pytest.mark.slow
 def test_a_folder_next_to_the_codes_folder_is_copied(above, project, model, store):
     run = store.create(config_with(model, project / "code", f"len(list(({above} / 'data').glob('*')))"))
     shutil.rmtree(project)
     assert value_in(run.config) == 2
 
 
-@pytest.mark.slow
 def test_a_computed_name_is_copied_when_it_is_first_opened(project, model, store):
     write(project.parent, {"above.txt": "1"})
     parts = [
@@ -159,7 +158,6 @@ def test_a_computed_name_is_copied_when_it_is_first_opened(project, model, store
     assert value_in(run.config) == 17
 
 
-@pytest.mark.slow
 def test_secrets_and_runs_in_a_folder_of_data_stay_out(project, model):
     secrets = {".netrc": "", "credentials.json": "", "id_rsa": "", "note.txt": "hf_" + "a" * 30, ".git/config": ""}
     write(project / "data", secrets | {"env/pyvenv.cfg": "", "env/lib.txt": ""})
@@ -189,7 +187,6 @@ def test_an_environment_gets_the_file_that_its_options_name(project, model, stor
     assert run.config.weights == {"a": 7} and copied(run) == {"t.json", "data/a.txt"}
 
 
-@pytest.mark.slow
 def test_a_changed_file_at_an_absolute_path_stops_what_rests_on_it(project, model, store, cli, tmp_path, spaces_env):
     table, log = str(project / "t.json"), str(project / "notes.md")
     expression = f"int(open({table!r}).read()) + 0 * len(open({log!r}).read()) * open({log!r}, 'a').write('.')"
@@ -206,7 +203,6 @@ def test_a_changed_file_at_an_absolute_path_stops_what_rests_on_it(project, mode
     assert run.status().state == "finished"
 
 
-@pytest.mark.slow
 def test_a_database_at_an_absolute_path_is_fingerprinted_unless_the_code_writes_it(project, model, store):
     connection = f"sqlite3.connect({str(project / 'x.db')!r}, isolation_level=None)"
     reader = store.create(config_with(model, project, f"{connection}.execute('select n from t').fetchone()"))

@@ -12,6 +12,8 @@ from grpo_lab.training.grpo import Grpo
 from tests.support.runs import assert_same_run, resume_here
 from tests.support.tiny import dataset_config, stopping_at, tiny_config, train_here
 
+pytestmark = pytest.mark.slow
+
 LEVELLED = """
 from grpo_lab.envs.contract import Environment, Episode, Layer, Outcome
 
@@ -75,7 +77,6 @@ def test_each_stage_has_its_own_settings_and_difficulty_rises_on_validation(stag
 
 
 @pytest.mark.parametrize("step", [3, 4])
-@pytest.mark.slow
 def test_a_resume_within_a_stage_or_at_its_end_changes_nothing(step, staged, store):
     straight, stopped = train_here(store, staged), train_here(store, staged, stopping_at("grpo", step))
     resume_here(stopped)
@@ -83,7 +84,6 @@ def test_a_resume_within_a_stage_or_at_its_end_changes_nothing(step, staged, sto
     assert straight.curriculum_log.read_text() == stopped.curriculum_log.read_text()
 
 
-@pytest.mark.slow
 def test_a_crash_after_a_boundary_goes_back_to_the_checkpoint_before_it(staged, store, monkeypatch):
     config = override(staged, ["train.eval_steps=3", "warm_start.steps=0"])
     straight, real = train_here(store, config), Grpo.advantages

@@ -111,7 +111,7 @@ def test_a_preview_reads_only_the_first_rows(model, tmp_path):
             "{{answer}}",
         ),
         ("question,notes", {}, "rewards.exact_match", "Choose an answer column"),
-        ("question,answer", {"warm_start__steps": 5}, "warm_start.steps", "demonstration column"),
+        ("question,notes", {"warm_start__steps": 5}, "warm_start.steps", "demonstration column"),
         ("question,answer", {"env__test_path": "missing.csv"}, "env.test_path", "missing.csv"),
     ],
 )

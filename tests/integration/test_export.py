@@ -40,6 +40,8 @@ from tests.support.tiny import (
 )
 from tests.support.tiny_vision import save_vision_model, write_verl
 
+pytestmark = pytest.mark.slow
+
 PRINT_LOGITS = """
 import sys, torch
 assert not {"engine", "peft"} & sys.modules.keys()
@@ -58,7 +60,6 @@ def distance(first, second):
     return (first - second).abs().max().item()
 
 
-@pytest.mark.slow
 def test_a_merged_export_in_a_fresh_process_matches_the_adapter_and_not_the_base(cli, run, rhythm_model, tmp_path):
     printed = cli("export", run.id, tmp_path / "merged", "--merged", "--checkpoint", "2")
     manifest = json.loads((tmp_path / "merged" / "grpo_lab_export.json").read_bytes())

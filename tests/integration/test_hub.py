@@ -104,7 +104,7 @@ def test_pushing_over_something_else_asks_first(cli, run, hub, monkeypatch):
 
     answering(monkeypatch, "n")
     cli("push", run.id, "taken")  # a later step of the same run needs no consent
-    assert b"for 4 GRPO steps" in repo.files["README.md"]
+    assert b"and then 4 GRPO steps" in repo.files["README.md"]
     assert "Nothing was changed" in cli("push", run.id, "taken", "--checkpoint", "2", code=2)
     answering(monkeypatch, "n")
     assert f"step 4 of run {run.id}, not merged" in cli("push", run.id, "taken", "--merged", code=2)

@@ -24,6 +24,8 @@ from tests.support.openenv_server import games_server
 from tests.support.paths import ROOT, SUPPORT
 from tests.support.tiny import task_of, tiny_config, train_here
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "docs" / "examples" / "guess.py"
 GAMES = SUPPORT / "openenv_games"
 
@@ -93,7 +95,6 @@ def follow_the_sign(episode, rng):
     return '```json\n{"door": "%s"}\n```' % ("left" if '"left"' in episode.observe()[-1]["content"] else "right")
 
 
-@pytest.mark.slow
 def test_a_server_with_one_connection_and_a_folder_give_the_same_episodes_as_a_roomy_server(model, url, monkeypatch):
     monkeypatch.setenv("GRPO_LAB_OPENENV_TOKEN", "open-sesame")
     results = []
@@ -119,7 +120,6 @@ def test_a_server_with_one_connection_and_a_folder_give_the_same_episodes_as_a_r
     assert "Follow the sign." in prompt and '"enum": ["left", "right"]' in prompt and "style" not in prompt
 
 
-@pytest.mark.slow
 def test_a_server_that_ignores_seeds_is_caught_trained_on_and_compared_unpaired(model, url, store):
     run = train_here(
         store,
@@ -170,7 +170,6 @@ def source(request, url):
     return lambda name: {"env__path": str(GAMES), "env__entry": f"signs.py:{name}"}
 
 
-@pytest.mark.slow
 def test_an_openenv_environment_that_must_be_told_its_task_is_refused_until_it_is(model, source):
     with pytest.raises(InputError, match=r"same training problem.*env\.tasks"):
         task_of(openenv_config(model, **source("Listed")))

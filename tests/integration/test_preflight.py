@@ -17,6 +17,8 @@ from grpo_lab.runs.rollout_log import step_rollouts
 from grpo_lab.training.worker import work
 from tests.support.tiny import dataset_config, tiny_config, write_questions
 
+pytestmark = pytest.mark.slow
+
 
 def check_here(store, config, peak_bytes=0, tries_remedies=False):
     run = store.create(dry_run_config(config))
@@ -78,7 +80,6 @@ def test_replies_that_do_not_parse_are_no_fault_before_a_warm_start(model, store
         assert 1 < len({each["replies"][0]["text"] for each in group["rollouts"]}) < len(group["rollouts"])
 
 
-@pytest.mark.slow
 def test_a_worker_that_is_killed_means_memory_and_checks_take_turns(model, store):
     before = set(psutil.Process().children())
     checking = check(store, tiny_config(model))

@@ -26,6 +26,8 @@ from tests.support.cards import IDS, code_in
 from tests.support.stand_in_hub import TOKEN, Repo
 from tests.support.tiny import stopping_at, tiny_config, train_here
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.usefixtures("spaces_env")
 
 

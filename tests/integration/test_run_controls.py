@@ -25,6 +25,8 @@ from grpo_lab.training import budget, loop
 from tests.support.runs import resume_here
 from tests.support.tiny import Spaces, SpacesEpisode, stopping_at, tiny_config, train_here
 
+pytestmark = pytest.mark.slow
+
 
 def test_groups_with_no_signal_are_replaced_up_to_the_cap(model, store, spaces_env, monkeypatch):
     def step(episode, reply):
@@ -124,7 +126,6 @@ def test_muon_learns_and_resumes_exactly(model, store):
     assert first == second
 
 
-@pytest.mark.slow
 def test_all_three_trackers_get_the_curves(model, store, tmp_path):
     config = tiny_config(model, train__report_to="TensorBoard, wandb, trackio", train__eval_steps=2, eval__episodes=2)
     (tmp_path / "run.toml").write_text(to_toml(config))

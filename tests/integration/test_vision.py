@@ -30,6 +30,8 @@ from tests.support.tiny import DEVICE, dataset_config, task_of, tiny_config, tra
 from tests.support.tiny_vision import picture, save_vision_model, write_verl
 from tests.support.trl_oracle import our_gradients, trls_gradients
 
+pytestmark = pytest.mark.slow
+
 LETTERS = "def letters(completions, **_): return [len(each[0]['content']) for each in completions]"
 
 

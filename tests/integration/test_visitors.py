@@ -19,6 +19,8 @@ from tests.support.page_client import PageClient
 from tests.support.stand_in_hub import TOKEN
 from tests.support.stand_in_sign_in import StandInSignIn, user
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "the-space's-password"
 LAB = {"preferred_username": "Some-Lab"}
 OWNER = user("creator", orgs=[LAB])
@@ -128,7 +130,6 @@ def test_a_visitor_reaches_no_handler_and_no_route_of_the_owners_page(space, who
     assert reached("/visit") == page_files | calls
 
 
-@pytest.mark.slow
 def test_no_handler_of_the_visitors_page_tells_or_changes_anything_whatever_it_is_given(space):
     client, before = visitor(space, "203.0.113.2"), contents(space.store)
     texts = {client.name(key) for key, each in client.components.items() if each["type"] in ("dropdown", "textbox")}
@@ -172,7 +173,6 @@ def test_a_visitor_has_limits_of_length_and_rate_and_cannot_feed_the_owners_code
     assert client.chat(shown, "Hi")["chat-problem"] == ""
 
 
-@pytest.mark.slow
 def test_in_a_browser_a_visitor_tries_a_run_and_the_owner_signs_in_and_publishes_another(space, browser):
     page = browser.new_page()
     keep_offline(page, "http://127.0.0.1")
