@@ -26,9 +26,7 @@ from tests.support.cards import IDS, code_in
 from tests.support.stand_in_hub import TOKEN, Repo
 from tests.support.tiny import stopping_at, tiny_config, train_here
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.usefixtures("spaces_env")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("spaces_env")]
 
 
 def config_for(model, **changes):
