@@ -32,7 +32,7 @@ def test_train_monitor_chat_play(browser, rhythm_model, store, hub):
 
         page.locator("#demo-rhythm").click()
         fill_in(page, {"model": rhythm_model, "train.max_steps": 100_000, "warm_start.steps": 3, "eval.episodes": 10})
-        fill_in(page, {"train.beta": 0.04, "sampling.num_generations": 1})
+        fill_in(page, {"train.beta": 0.04, "train.max_idle_steps": 0, "sampling.num_generations": 1})
         press(page, "Start training")
         expect(page.locator("#refusal")).to_contain_text(re.compile(r"Not started\s+Samples a prompt: .* equal to 2"))
         expect(field(page, "sampling.num_generations").get_by_text("greater than or equal to 2")).to_be_visible()

@@ -20,7 +20,7 @@ def test_train_stop_from_another_process_and_resume(cli, model, store, tmp_path)
         wait_until(run.metrics)
         assert "is stopped" in cli("stop", run.id)
         assert f"grpo-lab resume {run.id}" in training.communicate()[1] and training.returncode == 0
-    assert "After GRPO the model is" in cli("resume", run.id)
+    assert "on 4 held-out problems" in cli("resume", run.id)
     assert [record["step"] for record in run.metrics()] == list(range(1, 61))
     assert [(each["id"], each["state"]) for each in json.loads(cli("runs", "--json"))] == [(run.id, "finished")]
     assert "it is finished" in cli("resume", run.id, code=2)

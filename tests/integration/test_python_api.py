@@ -42,7 +42,7 @@ def test_the_manuals_example_runs(model, store, capsys):
     names = {}
     exec(example.replace('{"train.max_steps": 20}', repr(small)), names)
     run, (out, err) = names["run"], capsys.readouterr()
-    assert "After GRPO the model is" in out and "Loading" in err and run.final_adapter.is_dir()
+    assert "on 4 held-out problems" in out and "Loading" in err and run.final_adapter.is_dir()
     assert grpo_lab.open_run(run.id) == grpo_lab.open_run(run.folder) == run
     greedy = grpo_lab.evaluate(run.id, {"eval.greedy": True}, against="base")
     assert (greedy.reference, greedy.settings.greedy) == ("base", True)

@@ -114,6 +114,7 @@ def tiny_config(model, **changes):
         "sampling.num_generations": 4,
         "sampling.max_completion_length": 8,
         "train.max_steps": 4,
+        "train.max_idle_steps": 0,  # a random model often earns nothing, and some tests need a run that goes on
         "train.learning_rate": 1e-2,
         "eval.episodes": 0,
     }
