@@ -15,6 +15,8 @@ from grpo_lab.training.worker import work
 from tests.support.paths import ROOT
 from tests.support.tiny import dataset_config, tiny_config, train_here, write_questions
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def passes(monkeypatch):

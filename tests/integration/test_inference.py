@@ -17,6 +17,8 @@ from grpo_lab.runs.choices import choose
 from grpo_lab.runs.store import RunStore
 from tests.support.tiny import with_random_adapter
 
+pytestmark = pytest.mark.slow
+
 GREEDY = Decoding(20, temperature=0)
 
 
@@ -31,7 +33,6 @@ def ask(inference, choice, text, decoding=GREEDY, seed=0):
     return list(inference.stream(ChatRequest(choice, [{"role": "user", "content": text}], decoding, seed)))[-1].text
 
 
-@pytest.mark.slow
 def test_first_messages_sent_at_once_each_get_the_true_base_reply(inference, finished_run, rhythm_model, tmp_path):
     # A run's adapter may well leave a greedy reply unchanged, and then a mix-up would not show.
     save_adapter(with_random_adapter(load_base(rhythm_model, "cpu"), scale=0.3).model, tmp_path)

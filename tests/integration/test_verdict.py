@@ -24,6 +24,8 @@ from tests.support.paths import ROOT
 from tests.support.runs import resume_here
 from tests.support.tiny import dataset_config, stopping_at, task_of, tiny_config, train_here, write_questions
 
+pytestmark = pytest.mark.slow
+
 GUESS = ROOT / "docs" / "examples" / "guess.py"
 REWARDS = """
 import re

@@ -75,6 +75,7 @@ def test_kl_blow_up(found):
     assert "kl" in found(share_of_spaces, train__beta=1e-4, train__learning_rate=0.3)
 
 
+@pytest.mark.slow
 def test_length_drift(found):
     findings = found(
         lambda seed, reply: reply.token_count, train__max_steps=80, train__learning_rate=1e-2, train__prompts_per_step=4
