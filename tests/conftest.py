@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import tempfile
 
@@ -31,6 +30,7 @@ from grpo_lab_ui.cli.main import main  # noqa: E402
 
 with importing("torch"):
     from tests.support import tiny
+    from tests.support.runs import copied_into
 
 # A shell's background jobs ignore Ctrl-C, and so would the tests that send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -55,8 +55,7 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture
 def run(finished_run, store):
     """A copy that a test may change."""
-    shutil.copytree(finished_run.folder, store.folder / finished_run.id)
-    return store.get(finished_run.id)
+    return copied_into(store, finished_run)
 
 
 @pytest.fixture

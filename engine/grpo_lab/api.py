@@ -79,6 +79,10 @@ def open_run(run: str | PathLike[str]) -> Run:
     return RunStore().get(fspath(run))
 
 
+def _as_run(run: Run | str) -> Run:
+    return run if isinstance(run, Run) else open_run(run)
+
+
 def train(source: ConfigSource | Run, overrides: loading.Overrides = (), *, name: str = "") -> Run:
     """Train to the end, with a progress bar. Given data, plan the run first. Given a stopped run, continue it.
 
@@ -98,7 +102,7 @@ def train(source: ConfigSource | Run, overrides: loading.Overrides = (), *, name
 
 def extend(run: Run | str, *, steps: int | None = None, minutes: float | None = None) -> Run:
     """Give a finished run more GRPO steps or minutes, and train to the new end as `train` does."""
-    return _train_to_end(extend_run(run if isinstance(run, Run) else open_run(run), steps, minutes))
+    return _train_to_end(extend_run(_as_run(run), steps, minutes))
 
 
 def _train_to_end(run: Run) -> Run:
@@ -118,7 +122,7 @@ def evaluate(
     also: str | Sequence[str] = (),
 ) -> Evaluation:
     """Compare policies on held-out problems, as `grpo-lab eval` does. A stored result is reused."""
-    run = run if isinstance(run, Run) else open_run(run)
+    run = _as_run(run)
     against, also = ([names] if isinstance(names, str) else list(names) for names in (against, also))
     comparison = Comparison(run, with_changes(run, overrides), judge, against, also)
     stored = reusable_evaluation(comparison)
@@ -147,7 +151,7 @@ def predict(
     overwrite: bool = False,
 ) -> Predictions:
     """Write the table `source` to `target` with a completion for each row, as `grpo-lab predict` does."""
-    run = run if isinstance(run, Run) else open_run(run)
+    run = _as_run(run)
     return predict_to_file(run, Path(source), Path(target), checkpoint, sheet, overwrite)
 
 

@@ -24,6 +24,7 @@ from grpo_lab.inference.prediction.prompts import prompt_reader
 from grpo_lab.models.sampler import _batches
 from grpo_lab.runs.store import RunStore
 from tests.integration.test_run_format import frozen, thaw  # noqa: F401 (fixtures)
+from tests.support.runs import copied_into
 from tests.support.tiny import dataset_config, task_of, train_here
 
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"a": {"type": "int"}}}}
@@ -65,8 +66,7 @@ def trained(model, tmp_path_factory):
 
 @pytest.fixture
 def run(trained, store):
-    shutil.copytree(trained.folder, store.folder / trained.id)
-    return store.get(trained.id)
+    return copied_into(store, trained)
 
 
 @pytest.fixture

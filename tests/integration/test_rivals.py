@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import threading
 from collections import Counter
 from contextlib import closing
@@ -27,6 +26,7 @@ from grpo_lab.models.fast.prefix_tree import common_prefix_length
 from grpo_lab.rollouts.collector import scripted_actor
 from grpo_lab.runs.store import PublishedRuns, RunStore
 from grpo_lab_ui.web.visitors.inference import VisitorInference
+from tests.support.runs import copied_into
 from tests.support.stand_in_hub import Repo
 from tests.support.tiny import dataset_config, save_model, task_of, train_here
 
@@ -57,8 +57,7 @@ def mail_run(model, tmp_path_factory):
 
 @pytest.fixture
 def run(mail_run, store):
-    shutil.copytree(mail_run.folder, store.folder / mail_run.id)
-    return store.get(mail_run.id)
+    return copied_into(store, mail_run)
 
 
 @pytest.fixture

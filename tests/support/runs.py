@@ -1,5 +1,6 @@
 """Waiting for runs, resuming them and comparing them."""
 
+import shutil
 import time
 
 import torch
@@ -43,3 +44,8 @@ def resume_here(run):
 def restored(home):
     Backup(store := RunStore(home), BACKUP).sync()
     return store
+
+
+def copied_into(store, run):
+    shutil.copytree(run.folder, store.folder / run.id)
+    return store.get(run.id)

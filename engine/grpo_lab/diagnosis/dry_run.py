@@ -87,7 +87,7 @@ def dry_run(reporter: Reporter, tries_remedies: bool = True) -> None:
             else:
                 sampling_seconds = _look_at_what_is_imitated(reporter, task, base)
 
-        log, best_samples = read_columns(dry_run_log(run)), run.folder / "best_samples.json"
+        log, best_samples = read_columns(dry_run_log(run)), run.best_samples_file
         measured = Measurements(
             loading_seconds=loading_seconds,
             start_seconds=start_seconds,

@@ -109,6 +109,10 @@ class Run:
         return self.folder / "warm_start_validation.jsonl"
 
     @property
+    def best_samples_file(self) -> Path:
+        return self.folder / "best_samples.json"
+
+    @property
     def prompts_log(self) -> Path:
         return self.folder / "prompts.jsonl"
 

@@ -7,13 +7,13 @@ from statistics import fmean
 from grpo_lab.config.sections import Decoding
 from grpo_lab.core.files import write_text
 from grpo_lab.core.seeds import derive_seed
-from grpo_lab.evaluation.trials import ScoresSeen
 from grpo_lab.models.policy import Policy
 from grpo_lab.rollouts.collector import Group, collect
 from grpo_lab.rollouts.model_actor import model_actor
 from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.reporter import Reporter
 from grpo_lab.training.curriculum import place_in_epochs
+from grpo_lab.training.metrics import group_totals
 
 ROWS_AT_ONCE = 128
 Scripts = dict[int, list[str]]  # each turn's reply, by the problem's place among the training ones
@@ -21,7 +21,7 @@ Scripts = dict[int, list[str]]  # each turn's reply, by the problem's place amon
 
 def best_samples(reporter: Reporter, task: Task, policy: Policy, seconds_left: Callable[[], float] | None) -> Scripts:
     """Sampled once, and kept in the run's folder for a resume."""
-    file = reporter.run.folder / "best_samples.json"
+    file = reporter.run.best_samples_file
     if not file.exists():
         groups = _sample(reporter, task, policy, seconds_left)
         scripts = _best_of(groups, task.weights)
@@ -55,13 +55,14 @@ def _sample(
 
 def _best_of(groups: dict[int, Group], weights: dict[str, float]) -> Scripts:
     """Each problem's best sample, if it beats the mean of all. One that was cut off would teach a wrong ending."""
-    totals = ScoresSeen().totals([[each.layers for each in group.rollouts] for group in groups.values()], weights)
+    totals = group_totals(list(groups.values()), weights)
     flat = [total for own in totals for total in own]
     if min(flat) == max(flat):
         return {}
+    mean = fmean(flat)
     scripts: Scripts = {}
     for (index, group), own in zip(groups.items(), totals, strict=True):
-        bar = fmean(flat)
+        bar = mean
         for rollout, total in zip(group.rollouts, own, strict=True):
             if total > bar and all(reply.finished for reply in rollout.replies):
                 scripts[index], bar = [reply.text for reply in rollout.replies], total

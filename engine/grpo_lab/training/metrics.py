@@ -16,7 +16,7 @@ from grpo_lab.training.advantages import advantage_shares, advantages, layer_sco
 
 def policy_metrics(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, float]:
     """Of a step's first draw, as replacing groups would bias them."""
-    totals = np.array(_totals(groups, weights))
+    totals = np.array(group_totals(groups, weights))
     turns = [turn for group in groups for rollout in group.rollouts for turn in rollout.turns]
     responses = [turn.response for turn in turns]
     ((commonest, repeats),) = Counter(each.reply.text for each in responses).most_common(1)
@@ -55,7 +55,7 @@ def own_curves(env: Environment, groups: Sequence[Group], weights: Mapping[str, 
     """The environment's, and each task's in a mix."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     curves = dict(env.curves([turn.outcome for rollout in rollouts for turn in rollout.turns]))
-    totals = [total for group in _totals(groups, weights) for total in group]
+    totals = [total for group in group_totals(groups, weights) for total in group]
     for task in dict.fromkeys(rollout.task for rollout in rollouts if rollout.task):
         own = [rollout for rollout in rollouts if rollout.task == task]
         curves[f"Reward by task/{task}"] = fmean(
@@ -78,7 +78,7 @@ def without_signal(groups: Sequence[Group], weights: Mapping[str, float]) -> lis
     return (advantages(groups, weights, "none") == 0).all(axis=1).tolist()
 
 
-def _totals(groups: Sequence[Group], weights: Mapping[str, float]) -> list[list[float]]:
+def group_totals(groups: Sequence[Group], weights: Mapping[str, float]) -> list[list[float]]:
     """With missing scores counted as in evaluation, so that the curve does not rise as replies go unscored."""
     return ScoresSeen().totals([[rollout.layers for rollout in group.rollouts] for group in groups], weights)
 

@@ -14,7 +14,6 @@ from grpo_lab.config.validation import check_environment
 from grpo_lab.core.errors import blaming
 from grpo_lab.diagnosis.planner.look import Look
 from grpo_lab.envs.contract import Problem
-from grpo_lab.evaluation.trials import ScoresSeen
 from grpo_lab.models.adapters import with_adapter, with_new_adapter
 from grpo_lab.models.download import download_model, work_offline
 from grpo_lab.models.fast.prefix_tree import build_tree
@@ -27,7 +26,7 @@ from grpo_lab.rollouts.task import Task
 from grpo_lab.runs.status import Progress
 from grpo_lab.training.curriculum import problems_for_step
 from grpo_lab.training.losses import TrainingRow
-from grpo_lab.training.metrics import without_signal
+from grpo_lab.training.metrics import group_totals, without_signal
 from grpo_lab.training.sft import Sft
 
 DEMONSTRATIONS_READ = 2000
@@ -164,13 +163,14 @@ def _enough_tokens(task: Task, groups: list[Group]) -> int | None:
     idle = without_signal(groups, task.weights).count(True)
     if idle == len(groups) or task.span().horizon != 1:
         return None
-    reward, problems = fmean(_totals(task, groups)), [group.problem for group in groups]
+    totals, problems = _totals(task, groups), [group.problem for group in groups]
+    least_reward = fmean(totals) - REWARD_TOLERANCE * pstdev(totals)
     responses = [rollout.turns[0].response for group in groups for rollout in group.rollouts]
     for limit in SHORTER_LIMITS:
         if limit >= task.config.sampling.max_completion_length:
             break
         cut, _ = _sample(task, _cutting(task, responses, limit), problems, SAMPLES)
-        as_good = fmean(_totals(task, cut)) >= reward - REWARD_TOLERANCE * pstdev(_totals(task, groups))
+        as_good = fmean(_totals(task, cut)) >= least_reward
         if as_good and without_signal(cut, task.weights).count(True) <= idle + 1 < len(groups):
             return limit
     return None
@@ -198,5 +198,4 @@ def _sample(
 
 
 def _totals(task: Task, groups: Sequence[Group]) -> list[float]:
-    by_group = ScoresSeen().totals([[each.layers for each in group.rollouts] for group in groups], task.weights)
-    return [total for own in by_group for total in own]
+    return [total for own in group_totals(groups, task.weights) for total in own]

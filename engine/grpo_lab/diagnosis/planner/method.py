@@ -2,6 +2,7 @@
 
 import math
 
+from grpo_lab.diagnosis.findings import ALL_WEIGHTS_WARM_RATE
 from grpo_lab.diagnosis.planner.draft import Draft
 from grpo_lab.diagnosis.planner.look import Look
 from grpo_lab.diagnosis.planner.rows import RowFacts
@@ -18,7 +19,7 @@ FEW_CUT_OFF = 0.25
 ADAPTER = {"lora.rank": 16, "lora.alpha": 32}
 ADAMW_RATE, MUON_RATE, GRPO_RATE = 1e-3, 3e-3, 4e-4
 RATES_WIDTH, MUON_STEPS = 576, 100  # the model's width and the length that those suit
-ALL_WEIGHTS_RATE, ALL_WEIGHTS_GRPO_RATE = 5e-5, 2e-6
+ALL_WEIGHTS_GRPO_RATE = 2e-6
 BATCH_SIZE = 16
 MOST_EPOCHS, USUAL_EPOCHS, FEWEST_STEPS = 10, 4, 60
 LITTLE_SIGNAL = 0.25  # of groups
@@ -149,7 +150,7 @@ def _plan_warm_start(
     config = draft.config()
     budget = 60 * (config.train.max_minutes or math.inf)
     draft.choose({"warm_start.source": source, "warm_start.batch_size": BATCH_SIZE})
-    draft.choose({"warm_start.learning_rate": ALL_WEIGHTS_RATE if config.lora.all_weights else ADAMW_RATE})
+    draft.choose({"warm_start.learning_rate": ALL_WEIGHTS_WARM_RATE if config.lora.all_weights else ADAMW_RATE})
     if source == "best_samples":
         draft.choose({"warm_start.steps": FEWEST_STEPS, "warm_start.tries": 512})
         settings = draft.config().warm_start

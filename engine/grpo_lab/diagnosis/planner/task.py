@@ -5,7 +5,7 @@ from grpo_lab.core.hardware import GPU_PRESET_BYTES, find_gpu
 from grpo_lab.diagnosis.planner.draft import THE_PERSONS, Draft, PlanLine
 from grpo_lab.diagnosis.planner.rows import Kind, RowFacts, columns_by_content, study_rows
 from grpo_lab.envs.dataset.options import DatasetOptions
-from grpo_lab.rewards.registry import BUILT_IN
+from grpo_lab.rewards.registry import BUILT_IN, split_key
 from grpo_lab.runs.store import RunStore
 
 SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,7 +60,7 @@ def _plan_rows(draft: Draft, options: DatasetOptions) -> RowFacts:
     draft.explain("Task", choice, reason, "env.prompt_column", "env.answer_column")
 
     if own_layers:
-        shown = ", ".join(name.rpartition(":")[2] for name in names)
+        shown = ", ".join(split_key(name)[1] for name in names)
         draft.lines.append(PlanLine("Reward", shown, THE_PERSONS, own_layers))
     elif facts.kind:
         layer, reason = LAYERS[facts.kind]
